@@ -1,0 +1,64 @@
+#include "backends/registry.h"
+
+#include <fmt/core.h>
+
+#include <charconv>
+#include <map>
+
+#include "core/error.h"
+
+#ifdef HEADRACE_WITH_CPU
+#include "backends/cpu/cpu_backend.h"
+#endif
+#ifdef HEADRACE_WITH_CUDA
+#include "backends/cuda/cuda_backend.h"
+#endif
+
+namespace headrace {
+namespace {
+
+using DeviceId = std::pair<std::string, int>;
+
+DeviceId parse(const std::string& name) {
+  const size_t colon = name.find(':');
+  if (colon == std::string::npos) return {name, 0};
+  int index = -1;
+  const char* end = name.data() + name.size();
+  if (std::from_chars(name.data() + colon + 1, end, index).ptr != end || index < 0) {
+    throw DeviceError(fmt::format(R"("{}" is not a device. Write the number after the colon, as in "cuda:0".)", name));
+  }
+  return {name.substr(0, colon), index};
+}
+
+std::unique_ptr<Backend> open_backend(const DeviceId& id) {
+  if (id.first == "cpu") {
+#ifdef HEADRACE_WITH_CPU
+    return make_cpu_backend();
+#else
+    throw DeviceError("This build of Headrace has no CPU back end. Build it with HEADRACE_CPU=ON.");
+#endif
+  }
+  if (id.first == "cuda") {
+#ifdef HEADRACE_WITH_CUDA
+    return make_cuda_backend(id.second);
+#else
+    throw DeviceError("This build of Headrace has no CUDA back end. Build it again with nvcc on the PATH.");
+#endif
+  }
+  throw DeviceError(fmt::format(R"(Headrace has no back end for "{}". Use "cpu" or "cuda".)", id.first));
+}
+
+}  // namespace
+
+std::shared_ptr<Device> open_device(const std::string& name) {
+  static std::mutex mutex;
+  // Never destroyed: at exit the driver may be gone before static destructors run.
+  static auto& devices = *new std::map<DeviceId, std::shared_ptr<Device>>;
+  const DeviceId id = parse(name);
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Device>& device = devices[id];
+  if (!device) device = std::make_shared<Device>(open_backend(id));
+  return device;
+}
+
+}  // namespace headrace

@@ -1,0 +1,38 @@
+// The set of all ops, and their rules called through it. ops/op_base.h says what an op is made of.
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "ops/attention.h"
+#include "ops/elementwise.h"
+#include "ops/images.h"
+#include "ops/movement.h"
+#include "ops/norms.h"
+#include "ops/products.h"
+#include "ops/reductions.h"
+#include "ops/sources.h"
+#include "ops/views.h"
+
+namespace headrace {
+
+// Back ends implement those from Iota on.
+using Op = std::variant<Input, Number, Reshape, Permute, Slice, Broadcast, Concat, Pad, Iota, Copy, Gather, Elementwise,
+                        Linear, GroupedLinear, MatMul, Conv2d, ResizeNearest, Pool2d, GroupNorm, LayerNorm, Softmax,
+                        Reduce, Attention>;
+
+std::string_view name_of(const Op& op);
+TensorType infer_type(const Op& op, OperandTypes operands);
+bool needs_rows(const Op& op, size_t operand);
+bool writes_rows(const Op& op);
+bool may_overwrite(const Op& op, size_t operand);
+bool is_view(const Op& op);
+// Input or Number: its memory is filled before the plan starts.
+bool is_given(const Op& op);
+
+// The name and attributes, for people.
+std::string to_string(const Op& op);
+// Appends bytes that are equal exactly when the ops are.
+void append_key(const Op& op, std::string& key);
+
+}  // namespace headrace

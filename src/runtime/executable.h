@@ -1,0 +1,77 @@
+// A graph made ready to run on one device: rewritten, planned, checked and bound to kernels.
+#pragma once
+
+#include <functional>
+#include <variant>
+
+#include "graph/graph.h"
+#include "runtime/device.h"
+
+namespace headrace {
+
+struct Plan;
+
+using Scalar = std::variant<int64_t, double>;
+
+struct RunArguments {
+  std::span<const void* const> inputs;  // Device addresses, by Input::index.
+  std::span<void* const> outputs;       // Device addresses that overlap no input, in the graph's order.
+  std::span<const Scalar> numbers;      // By Number::index.
+  Queue queue;
+  // Called between kernels that are launched one by one. It may throw to cancel the run.
+  std::function<void()> poll;
+};
+
+struct StepTime {
+  std::string kernel;
+  std::string operands;
+  double seconds = 0;
+};
+
+class Executable {
+ public:
+  Executable(std::shared_ptr<Device> device, Graph graph);
+  ~Executable();
+  Executable(const Executable&) = delete;
+  Executable& operator=(const Executable&) = delete;
+
+  // Queues the work. Safe to call from several threads; runs on one device take turns.
+  void run(const RunArguments& arguments);
+  // Times each step alone, as the mean of `repeats` launches. The outputs are left holding garbage.
+  std::vector<StepTime> profile(const RunArguments& arguments, int repeats);
+
+  // In the order of launch.
+  std::vector<std::string_view> kernel_names() const;
+  // All the working memory of a run, the kernels' scratch included.
+  int64_t arena_bytes() const;
+  // How many runs have replayed a recording.
+  int64_t replays() const { return replays_; }
+  const Plan& plan() const { return *plan_; }
+
+ private:
+  // Consecutive steps that are either all launched one by one or recorded together.
+  struct Segment {
+    size_t begin = 0, end = 0;
+    bool recordable = false;
+    std::unique_ptr<Recording> recording;
+  };
+
+  void cut_segments();
+  void bind(const RunArguments& arguments);
+  void upload_numbers(const RunArguments& arguments);
+  void launch(size_t step, Queue queue) const;
+  void run_segments(const RunArguments& arguments);
+
+  std::shared_ptr<Device> device_;
+  std::unique_ptr<Plan> plan_;
+  std::vector<std::unique_ptr<Kernel>> kernels_;
+  std::vector<Segment> segments_;
+  std::vector<std::byte*> addresses_;  // Of each buffer, in the current run.
+  std::byte* arena_base_ = nullptr;
+  bool claimed_ = false;
+  bool checks_indices_ = false;
+  int64_t runs_at_these_addresses_ = 0;
+  int64_t replays_ = 0;
+};
+
+}  // namespace headrace

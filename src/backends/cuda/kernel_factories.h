@@ -1,0 +1,33 @@
+// The rule that chooses each op's kernel. Each is defined beside its kernels.
+#pragma once
+
+#include <memory>
+
+#include "backends/cuda/device.h"
+
+namespace headrace::cuda {
+
+std::unique_ptr<Kernel> prepare(const Iota& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Copy& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Elementwise& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Linear& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const GroupedLinear& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const MatMul& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Conv2d& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const ResizeNearest& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Pool2d& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const GroupNorm& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const LayerNorm& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Softmax& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Reduce& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Attention& op, const KernelSpec& spec, const DeviceInfo& device);
+
+// Where a gather reports an index outside its table: host memory that the device can write.
+struct IndexFault {
+  int64_t index = 0;
+  int64_t entries = 0;  // Zero while there is no fault.
+};
+
+std::unique_ptr<Kernel> prepare(const Gather& op, const KernelSpec& spec, const DeviceInfo& device, IndexFault* fault);
+
+}  // namespace headrace::cuda

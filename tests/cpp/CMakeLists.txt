@@ -1,0 +1,22 @@
+find_package(GTest REQUIRED)
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(headrace_test_support STATIC ${support_sources})
+target_include_directories(headrace_test_support PUBLIC .)
+target_link_libraries(headrace_test_support PUBLIC headrace GTest::gmock GTest::gtest)
+
+# One program, and one ctest entry, for all the tests in a folder.
+function(add_test_program name folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${name} ${sources})
+  # The loops that take time are in the support library, and test bodies compile three times faster like this.
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE headrace_test_support GTest::gtest_main)
+  add_test(NAME ${name} COMMAND ${name})
+endfunction()
+
+add_test_program(headrace_engine_tests engine)
+add_test_program(headrace_op_tests ops)

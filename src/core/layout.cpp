@@ -44,6 +44,11 @@ bool Layout::has_vector_rows() const {
   return true;
 }
 
+bool Layout::coincides_with(const Layout& other) const {
+  return size_bytes(dtype) == size_bytes(other.dtype) && shape == other.shape &&
+         same_where_it_matters(shape, strides, other.strides);
+}
+
 Strides row_major_strides(const Shape& shape) {
   Strides strides(shape.size(), 1);
   for (size_t axis = shape.size(); axis-- > 1;) strides[axis - 1] = strides[axis] * shape[axis];

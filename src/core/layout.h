@@ -35,6 +35,8 @@ struct Layout {
   bool has_rows() const;
   // has_rows(), and every row starts on a multiple of kVectorBytes and is a whole number of them long.
   bool has_vector_rows() const;
+  // At the same address, the two would put each element in the same bytes.
+  bool coincides_with(const Layout& other) const;
   bool operator==(const Layout&) const = default;
 };
 

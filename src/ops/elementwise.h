@@ -25,8 +25,8 @@ enum class Opcode : uint8_t {
 constexpr int arity(Opcode opcode) {
   if (opcode == Opcode::kConstant) return 0;
   if (opcode == Opcode::kSelect) return 3;
-  const bool binary = (opcode >= Opcode::kAdd && opcode <= Opcode::kOr) || opcode == Opcode::kDiv ||
-                      opcode == Opcode::kPow;
+  const bool binary =
+      (opcode >= Opcode::kAdd && opcode <= Opcode::kOr) || opcode == Opcode::kDiv || opcode == Opcode::kPow;
   return binary ? 2 : 1;
 }
 

@@ -28,6 +28,7 @@ struct Conv2d : RowOp {
     return std::tie(stride, dilation, pad_before, pad_after, groups, upsample, activation, allow_tf32);
   }
   TensorType infer(OperandTypes operands) const;
+  bool can_upsample(const Shape& weight) const;
   static bool needs_rows(size_t operand) { return operand != kWeight; }
   static bool may_overwrite(size_t operand) { return operand == kResidual; }
 };

@@ -26,6 +26,7 @@ class Device {
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Arena> arena_;
   std::multiset<int64_t> claims_;
+  bool running_ = false;
   // Recursive, because a poll may run host code that frees an Executable.
   mutable std::recursive_mutex mutex_;
 };

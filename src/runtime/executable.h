@@ -57,6 +57,8 @@ class Executable {
   };
 
   void cut_segments();
+  // Runs `work` with the device to itself, its buffers bound and its numbers uploaded.
+  void with_device(const RunArguments& arguments, const std::function<void()>& work);
   void bind(const RunArguments& arguments);
   void upload_numbers(const RunArguments& arguments);
   void launch(size_t step, Queue queue) const;
@@ -67,7 +69,6 @@ class Executable {
   std::vector<std::unique_ptr<Kernel>> kernels_;
   std::vector<Segment> segments_;
   std::vector<std::byte*> addresses_;  // Of each buffer, in the current run.
-  std::byte* arena_base_ = nullptr;
   bool claimed_ = false;
   bool checks_indices_ = false;
   int64_t runs_at_these_addresses_ = 0;

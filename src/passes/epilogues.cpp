@@ -1,0 +1,168 @@
+// Moves an elementwise op into the kernel that computes its operand, which saves one write and one read.
+#include <algorithm>
+
+#include "graph/build.h"
+#include "graph/view_chain.h"
+#include "passes/rules.h"
+
+namespace headrace::rules {
+namespace {
+
+// The opcode of a node that is one instruction on its operands, in order, with no change of dtype.
+std::optional<Opcode> sole_opcode(const Graph& graph, Value value) {
+  const Node& node = graph[value];
+  const auto* op = node.as<Elementwise>();
+  if (op == nullptr || op->program.size() != 1 || arity(op->program[0].opcode) != std::ssize(node.operands)) return {};
+  for (size_t i = 0; i < node.operands.size(); ++i) {
+    if (op->program[0].registers.at(i) != i || graph.dtype(node.operands[i]) != node.type.dtype) return {};
+  }
+  return op->program[0].opcode;
+}
+
+Activation activation_at(const Graph& graph, Value value) {
+  switch (sole_opcode(graph, value).value_or(Opcode::kConstant)) {
+    case Opcode::kRelu: return Activation::kRelu;
+    case Opcode::kSilu: return Activation::kSilu;
+    case Opcode::kGelu: return Activation::kGelu;
+    case Opcode::kGeluTanh: return Activation::kGeluTanh;
+    default: return Activation::kNone;
+  }
+}
+
+// Nothing else reads the chain's source or its views, so the unfused result is not needed.
+bool is_private(const Rewriter& rewriter, const ViewChain& chain, int32_t readers_of_value = 1) {
+  int32_t readers = readers_of_value;
+  for (const Value view : chain.views) {
+    if (rewriter.uses(view) != readers) return false;
+    readers = 1;
+  }
+  return rewriter.uses(chain.source) == readers;
+}
+
+// The node's op if it is a T with no activation or residual yet.
+template <class T>
+const T* without_epilogue(const Node& node) {
+  const T* op = node.as<T>();
+  if (op == nullptr || op->activation != Activation::kNone) return nullptr;
+  if constexpr (requires { op->gated; }) {
+    if (op->gated) return nullptr;
+  }
+  if constexpr (requires { T::kResidual; }) {
+    if (node.operands[T::kResidual] != kNoValue) return nullptr;
+  }
+  return op;
+}
+
+template <class T>
+Value with_activation(Graph& graph, const ViewChain& chain, Activation activation) {
+  const T* op = without_epilogue<T>(graph[chain.source]);
+  if (op == nullptr) return kNoValue;
+  T fused = *op;
+  fused.activation = activation;
+  return chain.forward(graph, graph.add(fused, graph[chain.source].operands));
+}
+
+Value with_operand(Graph& graph, const ViewChain& chain, size_t position, Value operand) {
+  Node node = graph[chain.source];
+  node.operands[position] = operand;
+  return chain.forward(graph, graph.add(node.op, node.operands));
+}
+
+// Tries `fuse(a, b)` on both orders of a commutative node's operands.
+template <class Fuse>
+Value on_either_side(Rewriter& rewriter, Value value, Opcode opcode, Fuse fuse) {
+  if (sole_opcode(rewriter.graph(), value) != opcode) return kNoValue;
+  const std::vector<Value> operands = rewriter.graph()[value].operands;
+  const Value fused = fuse(operands[0], operands[1]);
+  return fused != kNoValue ? fused : fuse(operands[1], operands[0]);
+}
+
+template <class T>
+Value fuse_residual_into(Rewriter& rewriter, Value value) {
+  Graph& graph = rewriter.graph();
+  return on_either_side(rewriter, value, Opcode::kAdd, [&](Value product, Value residual) {
+    const ViewChain chain(graph, product);
+    if (graph[chain.source].as<T>() == nullptr || graph[chain.source].operands[T::kResidual] != kNoValue ||
+        graph[residual].as<Broadcast>() != nullptr || !is_private(rewriter, chain)) {
+      return kNoValue;
+    }
+    return with_operand(graph, chain, T::kResidual, chain.backward(graph, residual));
+  });
+}
+
+// The value whose last axis has `half` as its first (0) or second (1) half.
+Value halved(const Graph& graph, Value half, int64_t which) {
+  const auto* slice = graph[half].as<Slice>();
+  if (slice == nullptr) return kNoValue;
+  const Value whole = graph[half].operands[0];
+  const Shape& shape = graph.shape(whole);
+  const bool matches = slice->axis + 1 == std::ssize(shape) && slice->step == 1 && 2 * slice->length == shape.back() &&
+                       slice->start == which * slice->length;
+  return matches ? whole : kNoValue;
+}
+
+}  // namespace
+
+// first_half(y) * activation(second_half(y)), y a product -> gated product
+Value fuse_gate(Rewriter& rewriter, Value value) {
+  Graph& graph = rewriter.graph();
+  return on_either_side(rewriter, value, Opcode::kMul, [&](Value linear_half, Value activated) {
+    const Activation activation = activation_at(graph, activated);
+    if (activation == Activation::kNone) return kNoValue;
+    const Value gate = graph[activated].operands[0];
+    const Value whole = halved(graph, linear_half, 0);
+    if (whole == kNoValue || halved(graph, gate, 1) != whole) return kNoValue;
+    const ViewChain chain(graph, whole);
+    const auto* linear = without_epilogue<Linear>(graph[chain.source]);
+    const bool only_reshaped = std::ranges::all_of(chain.views, [&](Value view) { return graph[view].as<Reshape>(); });
+    if (linear == nullptr || !only_reshaped || graph.shape(chain.source).back() != graph.shape(whole).back() ||
+        !is_private(rewriter, chain, 2) ||
+        rewriter.uses(linear_half) + rewriter.uses(gate) + rewriter.uses(activated) != 3) {
+      return kNoValue;
+    }
+    const Value gated = graph.add(Linear{.activation = activation, .gated = true, .allow_tf32 = linear->allow_tf32},
+                                  graph[chain.source].operands);
+    return build::reshape(graph, gated, Shape(graph.shape(value)));
+  });
+}
+
+// activation(product, convolution or group norm) -> the same with that activation
+Value fuse_activation(Rewriter& rewriter, Value value) {
+  Graph& graph = rewriter.graph();
+  const Activation activation = activation_at(graph, value);
+  if (activation == Activation::kNone) return kNoValue;
+  const ViewChain chain(graph, graph[value].operands[0]);
+  if (!is_private(rewriter, chain)) return kNoValue;
+  for (const auto fuse : {&with_activation<GroupNorm>, &with_activation<Linear>, &with_activation<Conv2d>}) {
+    if (const Value fused = fuse(graph, chain, activation); fused != kNoValue) return fused;
+  }
+  return kNoValue;
+}
+
+// conv(x) + one number for each sample and channel, such as a time embedding -> conv with a shift
+Value fuse_shift(Rewriter& rewriter, Value value) {
+  Graph& graph = rewriter.graph();
+  return on_either_side(rewriter, value, Opcode::kAdd, [&](Value image, Value addend) {
+    const ViewChain chain(graph, image);
+    const bool only_permuted = std::ranges::all_of(chain.views, [&](Value view) { return graph[view].as<Permute>(); });
+    if (graph[addend].as<Broadcast>() == nullptr || without_epilogue<Conv2d>(graph[chain.source]) == nullptr ||
+        graph[chain.source].operands[Conv2d::kShift] != kNoValue || !only_permuted || !is_private(rewriter, chain)) {
+      return kNoValue;
+    }
+    const Value small = graph[addend].operands[0];
+    if (graph.type(small).rank() != 4) return kNoValue;
+    const Shape shape = graph.shape(chain.source);
+    const Value shift = chain.backward(graph, small);
+    if (graph.shape(shift) != Shape{shape[0], 1, 1, shape[3]}) return kNoValue;
+    return with_operand(graph, chain, Conv2d::kShift, build::reshape(graph, shift, {shape[0], shape[3]}));
+  });
+}
+
+// (convolution or product) + r -> the same with a residual. Convolutions go first: a residual block's shortcut is a
+// product, which can then run early and let the block's input be overwritten.
+Value fuse_residual(Rewriter& rewriter, Value value) {
+  const Value fused = fuse_residual_into<Conv2d>(rewriter, value);
+  return fused != kNoValue ? fused : fuse_residual_into<Linear>(rewriter, value);
+}
+
+}  // namespace headrace::rules

@@ -1,0 +1,24 @@
+// The rewrites that passes.cpp lists. Each is described where it is defined.
+#pragma once
+
+#include "passes/passes.h"
+
+namespace headrace::rules {
+
+void merge_twins(Rewriter& rewriter, const Capabilities& capabilities);
+
+Value fold_pad_into_conv(Rewriter& rewriter, Value value);
+Value lower_pad(Rewriter& rewriter, Value value);
+Value fold_upsample_into_conv(Rewriter& rewriter, Value value);
+Value pointwise_conv_to_linear(Rewriter& rewriter, Value value);
+
+Value fuse_gate(Rewriter& rewriter, Value value);
+Value fuse_activation(Rewriter& rewriter, Value value);
+Value fuse_shift(Rewriter& rewriter, Value value);
+Value fuse_residual(Rewriter& rewriter, Value value);
+
+void group_linears(Rewriter& rewriter, const Capabilities& capabilities);
+
+Value fuse_elementwise(Rewriter& rewriter, Value value);
+
+}  // namespace headrace::rules

@@ -1,0 +1,124 @@
+// Checks a finished plan by stepping through it. It shares no code with the planner, whose faults it is there to catch.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "plan/plan.h"
+
+namespace headrace {
+namespace {
+
+class PlanChecker {
+ public:
+  explicit PlanChecker(const Plan& plan)
+      : plan_(plan), last_read_(plan.buffers.size(), -1), written_bytes_(plan.buffers.size()) {
+    for (int64_t i = 0; i < std::ssize(plan.steps); ++i) {
+      for (const auto& operand : plan.steps[i].operands) {
+        if (operand) last_read_.at(operand->buffer) = i;
+      }
+    }
+    for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
+      const Buffer::Kind kind = plan.buffers[id].kind;
+      if (kind != Buffer::Kind::kScratch && kind != Buffer::Kind::kOutput) written_bytes_[id] = plan.buffers[id].bytes;
+      if (kind == Buffer::Kind::kNumbers) occupy(id);
+    }
+  }
+
+  void run() {
+    for (; now_ < std::ssize(plan_.steps); ++now_) {
+      std::erase_if(live_, [&](BufferId id) { return last_read_[id] < now_; });
+      check_step(plan_.steps[now_]);
+    }
+    for (size_t id = 0; id < plan_.buffers.size(); ++id) {
+      const Buffer& buffer = plan_.buffers[id];
+      expect(buffer.kind != Buffer::Kind::kOutput || written_bytes_[id] == buffer.bytes, "an output is not filled");
+    }
+  }
+
+ private:
+  void expect(bool holds, std::string_view problem) const {
+    if (holds) return;
+    const std::string step = now_ < std::ssize(plan_.steps) ? to_string(plan_.steps[now_].op) : "the end";
+    throw InternalError(fmt::format(
+        "Headrace made a bad plan and did not run it: at step {} ({}), {}. Please report this; headrace.restore() "
+        "makes the model run plain.",
+        now_, step, problem));
+  }
+
+  void check_view(const View& view) const {
+    expect(
+        view.offset_bytes >= 0 && view.offset_bytes + view.layout.span_bytes() <= plan_.buffers.at(view.buffer).bytes,
+        "a view runs past its buffer");
+    expect(view.offset_bytes % view.layout.alignment_bytes == 0, "a view is less aligned than it says");
+  }
+
+  void check_step(const Step& step) {
+    std::vector<TensorType> types(step.operands.size());
+    std::vector<const TensorType*> given(step.operands.size());
+    for (size_t i = 0; i < step.operands.size(); ++i) {
+      const auto& operand = step.operands[i];
+      if (!operand) continue;
+      check_view(*operand);
+      expect(!needs_rows(step.op, i) || operand->layout.has_rows(), "an operand lacks rows");
+      const int64_t read_bytes = operand->layout.is_dense() ? operand->layout.span_bytes() : 1;
+      expect(written_bytes_[operand->buffer] >= read_bytes, "it reads memory that nothing wrote");
+      types[i] = operand->layout.type();
+      given[i] = &types[i];
+    }
+    const View& result = step.result;
+    check_view(result);
+    expect(infer_type(step.op, given) == result.layout.type(), "the result has the wrong type");
+    expect(!writes_rows(step.op) || result.layout.has_rows(), "the result lacks rows");
+    const Buffer& target = plan_.buffers[result.buffer];
+    expect(target.kind == Buffer::Kind::kScratch || target.kind == Buffer::Kind::kOutput, "it writes to an input");
+    if (target.in_arena() && std::ranges::count(live_, result.buffer) == 0) {
+      expect(written_bytes_[result.buffer] == 0, "it writes to a buffer that has died");
+      occupy(result.buffer);
+    }
+    written_bytes_[result.buffer] += result.layout.type().bytes();
+    expect(written_bytes_[result.buffer] <= target.bytes, "an element is written twice");
+    if (step.scratch != kNoBuffer) occupy(step.scratch);
+  }
+
+  void occupy(BufferId id) {
+    const Buffer& buffer = plan_.buffers.at(id);
+    expect(buffer.offset_bytes % kBufferAlignmentBytes == 0, "a buffer is misaligned");
+    expect(buffer.offset_bytes >= 0 && buffer.offset_bytes + buffer.bytes <= plan_.arena_bytes,
+           "a buffer runs past the arena");
+    for (const BufferId other_id : live_) {
+      const Buffer& other = plan_.buffers[other_id];
+      const bool apart = buffer.offset_bytes + buffer.bytes <= other.offset_bytes ||
+                         other.offset_bytes + other.bytes <= buffer.offset_bytes;
+      expect(apart || is_overwritten_in_place(other_id, id), "two live buffers overlap");
+    }
+    live_.push_back(id);
+  }
+
+  bool is_overwritten_in_place(BufferId old_id, BufferId new_id) const {
+    const Step& step = plan_.steps[now_];
+    if (step.result.buffer != new_id || last_read_[old_id] != now_) return false;
+    const auto address = [&](const View& view) { return plan_.buffers[view.buffer].offset_bytes + view.offset_bytes; };
+    for (size_t i = 0; i < step.operands.size(); ++i) {
+      const auto& operand = step.operands[i];
+      if (!operand || operand->buffer != old_id) continue;
+      if (!may_overwrite(step.op, i) || address(*operand) != address(step.result) ||
+          !operand->layout.coincides_with(step.result.layout)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  const Plan& plan_;
+  std::vector<int64_t> last_read_;
+  std::vector<int64_t> written_bytes_;
+  std::vector<BufferId> live_;
+  int64_t now_ = 0;
+};
+
+}  // namespace
+
+void check_plan(const Plan& plan) { PlanChecker(plan).run(); }
+
+}  // namespace headrace

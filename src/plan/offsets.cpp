@@ -1,0 +1,109 @@
+// Packs a plan's buffers into the arena.
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "plan/plan.h"
+
+namespace headrace {
+namespace {
+
+// A range of the arena, held from one step to another by one buffer or by several that overwrite each other.
+struct Slot {
+  int64_t bytes = 0;
+  int64_t first_step = std::numeric_limits<int64_t>::max();
+  int64_t last_step = -1;
+  int64_t offset_bytes = 0;
+};
+
+std::vector<Slot> one_slot_each(const Plan& plan) {
+  std::vector<Slot> slots(plan.buffers.size());
+  const auto touch = [&](BufferId buffer, int64_t step) {
+    if (buffer == kNoBuffer || !plan.buffers[buffer].in_arena()) return;
+    Slot& slot = slots[buffer];
+    slot.bytes = round_up(plan.buffers[buffer].bytes, kBufferAlignmentBytes);
+    slot.first_step = std::min(slot.first_step, step);
+    slot.last_step = step;
+  };
+  // Numbers are uploaded before the first step, whether or not a step reads them.
+  for (BufferId buffer = 0; buffer < std::ssize(plan.buffers); ++buffer) {
+    if (plan.buffers[buffer].kind == Buffer::Kind::kNumbers) touch(buffer, 0);
+  }
+  for (int64_t i = 0; i < std::ssize(plan.steps); ++i) {
+    const Step& step = plan.steps[i];
+    for (const auto& operand : step.operands) touch(operand ? operand->buffer : kNoBuffer, i);
+    touch(step.result.buffer, i);
+    touch(step.scratch, i);
+  }
+  return slots;
+}
+
+bool fills_scratch_buffer(const Plan& plan, const View& view) {
+  const Buffer& buffer = plan.buffers[view.buffer];
+  return buffer.kind == Buffer::Kind::kScratch && view.layout.type().bytes() == buffer.bytes && view.layout.is_dense();
+}
+
+// Every read of the buffer in this step is of the very element that is then written.
+bool can_overwrite(const Step& step, BufferId buffer) {
+  for (size_t i = 0; i < step.operands.size(); ++i) {
+    const auto& operand = step.operands[i];
+    if (operand && operand->buffer == buffer &&
+        !(may_overwrite(step.op, i) && operand->offset_bytes == 0 &&
+          operand->layout.coincides_with(step.result.layout))) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Hands a dying operand's slot on to the result. Returns the slot of each buffer.
+std::vector<BufferId> work_in_place(const Plan& plan, std::vector<Slot>& slots) {
+  std::vector<BufferId> slot_of(slots.size());
+  std::iota(slot_of.begin(), slot_of.end(), 0);
+  for (int64_t i = 0; i < std::ssize(plan.steps); ++i) {
+    const Step& step = plan.steps[i];
+    if (!fills_scratch_buffer(plan, step.result)) continue;
+    for (const auto& operand : step.operands) {
+      if (!operand || !fills_scratch_buffer(plan, *operand)) continue;
+      Slot& slot = slots[slot_of[operand->buffer]];
+      if (slot.last_step != i || !can_overwrite(step, operand->buffer)) continue;
+      slot.last_step = slots[step.result.buffer].last_step;
+      slots[step.result.buffer] = {};
+      slot_of[step.result.buffer] = slot_of[operand->buffer];
+      break;
+    }
+  }
+  return slot_of;
+}
+
+// Largest first, each at the lowest offset that is free for its whole life.
+int64_t pack(std::vector<Slot>& slots) {
+  std::vector<Slot*> waiting;
+  for (Slot& slot : slots) {
+    if (slot.bytes > 0) waiting.push_back(&slot);
+  }
+  std::stable_sort(waiting.begin(), waiting.end(), [](const Slot* a, const Slot* b) { return a->bytes > b->bytes; });
+  std::vector<Slot> by_offset;
+  int64_t total_bytes = 0;
+  for (Slot* slot : waiting) {
+    for (const Slot& other : by_offset) {
+      if (other.last_step < slot->first_step || slot->last_step < other.first_step) continue;
+      if (slot->offset_bytes + slot->bytes <= other.offset_bytes) break;
+      slot->offset_bytes = std::max(slot->offset_bytes, other.offset_bytes + other.bytes);
+    }
+    by_offset.insert(std::ranges::upper_bound(by_offset, slot->offset_bytes, {}, &Slot::offset_bytes), *slot);
+    total_bytes = std::max(total_bytes, slot->offset_bytes + slot->bytes);
+  }
+  return total_bytes;
+}
+
+}  // namespace
+
+void assign_offsets(Plan& plan) {
+  std::vector<Slot> slots = one_slot_each(plan);
+  const std::vector<BufferId> slot_of = work_in_place(plan, slots);
+  plan.arena_bytes = pack(slots);
+  for (size_t i = 0; i < plan.buffers.size(); ++i) plan.buffers[i].offset_bytes = slots[slot_of[i]].offset_bytes;
+}
+
+}  // namespace headrace

@@ -1,0 +1,95 @@
+#include "plan/placement.h"
+
+#include "graph/view_chain.h"
+
+namespace headrace {
+namespace {
+
+class Placer {
+ public:
+  explicit Placer(LaidOutGraph& laid_out)
+      : graph_(laid_out.graph), sites_(laid_out.sites), users_(laid_out.graph.size()) {
+    for (Value value = 0; value < graph_.size(); ++value) {
+      for (const Value operand : graph_[value].operands) {
+        if (operand != kNoValue) users_[operand].push_back(value);
+      }
+    }
+  }
+
+  // Moves the result that `value` shows so that `value` lies at `target`, unless that would cost a copy or a kernel's
+  // vector accesses.
+  void try_place(Value value, Site target) {
+    const ViewChain chain(graph_, value);
+    const Node& source = graph_[chain.source];
+    if (is_view(source.op) || is_given(source.op) || sites_[chain.source].owner != chain.source) return;
+    for (const Value view : chain.views) {
+      const auto* permute = graph_[view].as<Permute>();
+      const Op inverse = permute != nullptr ? Op(Permute{.order = inverse_axes(permute->order)})
+                                            : Op(Reshape{.shape = graph_.shape(graph_[view].operands[0])});
+      std::optional<Site> site = view_site(inverse, target);
+      if (!site) return;
+      target = std::move(*site);
+    }
+    if (writes_rows(source.op) && !is_as_good(target.layout, chain.source)) return;
+    std::vector<std::pair<Value, Site>> moves;
+    if (!collect_moves(chain.source, target, moves)) return;
+    for (auto& [moved, site] : moves) sites_[moved] = std::move(site);
+  }
+
+ private:
+  bool is_as_good(const Layout& layout, Value value) const {
+    return layout.has_rows() && (layout.has_vector_rows() || !sites_[value].layout.has_vector_rows());
+  }
+
+  bool collect_moves(Value value, const Site& site, std::vector<std::pair<Value, Site>>& moves) const {
+    moves.emplace_back(value, site);
+    for (const Value user : users_[value]) {
+      const Node& node = graph_[user];
+      if (is_view(node.op)) {
+        const std::optional<Site> view = view_site(node.op, site);
+        if (!view || !collect_moves(user, *view, moves)) return false;
+        continue;
+      }
+      for (size_t i = 0; i < node.operands.size(); ++i) {
+        if (node.operands[i] == value && needs_rows(node.op, i) && !is_as_good(site.layout, value)) return false;
+      }
+    }
+    return true;
+  }
+
+  const Graph& graph_;
+  std::vector<Site>& sites_;
+  std::vector<std::vector<Value>> users_;
+};
+
+}  // namespace
+
+std::vector<Site> part_sites(const LaidOutGraph& laid_out, Value concat) {
+  const Node& node = laid_out.graph[concat];
+  Slice slice{.axis = node.as<Concat>()->axis};
+  std::vector<Site> sites;
+  for (const Value part : node.operands) {
+    slice.length = laid_out.graph.shape(part)[slice.axis];
+    sites.push_back(view_site(slice, laid_out.sites[concat]).value());
+    slice.start += slice.length;
+  }
+  return sites;
+}
+
+void place_results(LaidOutGraph& laid_out, int64_t staged_bytes) {
+  const Graph& graph = laid_out.graph;
+  Placer placer(laid_out);
+  for (const Output& output : graph.outputs()) {
+    if (graph.type(output.value).bytes() > staged_bytes) {
+      placer.try_place(graph[output.value].operands[0], laid_out.sites[output.value]);
+    }
+  }
+  // Backwards, so that a concatenation has found its own place before its parts are put in it.
+  for (Value value = graph.size(); value-- > 0;) {
+    if (graph[value].as<Concat>() == nullptr) continue;
+    const std::vector<Site> parts = part_sites(laid_out, value);
+    for (size_t i = 0; i < parts.size(); ++i) placer.try_place(graph[value].operands[i], parts[i]);
+  }
+}
+
+}  // namespace headrace

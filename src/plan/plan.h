@@ -1,0 +1,68 @@
+// A plan: kernels in order, and where every byte that they touch lies.
+#pragma once
+
+#include <optional>
+
+#include "graph/graph.h"
+#include "runtime/backend.h"
+
+namespace headrace {
+
+using BufferId = int32_t;
+constexpr BufferId kNoBuffer = -1;
+constexpr int64_t kNumberSlotBytes = 8;
+
+struct Buffer {
+  enum class Kind : uint8_t {
+    kScratch,  // In the arena, from the first step that touches it to the last.
+    kNumbers,  // In the arena, filled before the first step, a slot for each Number.
+    kWeight,   // The caller's: a stable input.
+    kInput,    // The caller's, and elsewhere on each call.
+    kOutput,   // Likewise.
+  };
+  Kind kind = Kind::kScratch;
+  int64_t bytes = 0;
+  int64_t index = 0;         // Of the input or output.
+  int64_t offset_bytes = 0;  // In the arena.
+
+  bool in_arena() const { return kind == Kind::kScratch || kind == Kind::kNumbers; }
+  bool moves_between_calls() const { return kind == Kind::kInput || kind == Kind::kOutput; }
+};
+
+struct View {
+  BufferId buffer = kNoBuffer;
+  int64_t offset_bytes = 0;
+  Layout layout;
+};
+
+struct Step {
+  Op op;
+  std::vector<std::optional<View>> operands;
+  View result;
+  BufferId scratch = kNoBuffer;
+};
+
+struct Plan {
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
+  std::vector<DType> number_dtypes;
+  int64_t input_count = 0;
+  int64_t output_count = 0;
+  int64_t arena_bytes = 0;
+  // Launching costs enough, next to the kernels, for a recording to pay.
+  bool worth_recording = false;
+};
+
+// Orders a rewritten graph, chooses layouts, turns views into strides and adds the copies that remain.
+Plan make_plan(const Graph& graph, const Capabilities& capabilities);
+
+// Gives a step working memory of its own.
+void add_scratch(Plan& plan, size_t step, int64_t bytes);
+// Gives every buffer in the arena an offset, reusing memory and working in place, and sets arena_bytes.
+void assign_offsets(Plan& plan);
+
+// Works out lifetimes afresh and throws InternalError on any overlap, misalignment, overrun, broken op contract or read
+// of memory that nothing wrote. A bad plan would corrupt results silently.
+void check_plan(const Plan& plan);
+
+}  // namespace headrace

@@ -1,0 +1,214 @@
+#include "runtime/executable.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+
+#include "core/error.h"
+#include "passes/passes.h"
+#include "plan/plan.h"
+
+namespace headrace {
+namespace {
+
+// Shorter stretches are launched as quickly one by one.
+constexpr size_t kLeastStepsInRecording = 4;
+
+template <class T>
+void store(const Scalar& number, std::byte* slot) {
+  const T converted = std::visit([](auto value) { return static_cast<T>(value); }, number);
+  std::memcpy(slot, &converted, sizeof converted);
+}
+
+std::string describe_operands(const Step& step) {
+  std::string text = to_string(step.op).substr(name_of(step.op).size());
+  for (size_t i = 0; i < std::min<size_t>(step.operands.size(), 5); ++i) {
+    const auto& operand = step.operands[i];
+    text += " " + (operand ? to_string(operand->layout.shape) : "_");
+  }
+  return text + " -> " + to_string(step.result.layout.type());
+}
+
+}  // namespace
+
+Executable::Executable(std::shared_ptr<Device> device, Graph graph) : device_(std::move(device)) {
+  Backend& backend = device_->backend();
+  const Capabilities capabilities = backend.capabilities();
+  plan_ = std::make_unique<Plan>(make_plan(run_passes(std::move(graph), capabilities), capabilities));
+  {
+    const std::scoped_lock lock(device_->mutex_);
+    std::vector<std::optional<Layout>> layouts;
+    for (size_t i = 0; i < plan_->steps.size(); ++i) {
+      const Step& step = plan_->steps[i];
+      layouts.clear();
+      for (const auto& operand : step.operands) {
+        layouts.push_back(operand ? std::optional(operand->layout) : std::nullopt);
+      }
+      kernels_.push_back(backend.prepare({step.op, layouts, step.result.layout}));
+      add_scratch(*plan_, i, kernels_.back()->scratch_bytes());
+      checks_indices_ = checks_indices_ || std::holds_alternative<Gather>(step.op);
+    }
+  }
+  assign_offsets(*plan_);
+  check_plan(*plan_);
+  cut_segments();
+  addresses_.resize(plan_->buffers.size());
+}
+
+Executable::~Executable() {
+  const std::scoped_lock lock(device_->mutex_);
+  segments_.clear();
+  kernels_.clear();
+  if (claimed_) device_->drop_claim(plan_->arena_bytes);
+}
+
+int64_t Executable::arena_bytes() const { return plan_->arena_bytes; }
+
+std::vector<std::string_view> Executable::kernel_names() const {
+  std::vector<std::string_view> names;
+  names.reserve(kernels_.size());
+  for (const auto& kernel : kernels_) names.push_back(kernel->name());
+  return names;
+}
+
+void Executable::cut_segments() {
+  const auto moves = [&](const std::optional<View>& view) {
+    return view && plan_->buffers[view->buffer].moves_between_calls();
+  };
+  for (size_t i = 0; i < plan_->steps.size(); ++i) {
+    const Step& step = plan_->steps[i];
+    const bool recordable = plan_->worth_recording && !plan_->buffers[step.result.buffer].moves_between_calls() &&
+                            std::ranges::none_of(step.operands, moves);
+    if (segments_.empty() || segments_.back().recordable != recordable)
+      segments_.push_back({i, i, recordable, nullptr});
+    ++segments_.back().end;
+  }
+  for (Segment& segment : segments_) segment.recordable &= segment.end - segment.begin >= kLeastStepsInRecording;
+}
+
+void Executable::bind(const RunArguments& arguments) {
+  if (std::ssize(arguments.inputs) != plan_->input_count || std::ssize(arguments.outputs) != plan_->output_count ||
+      arguments.numbers.size() != plan_->number_dtypes.size()) {
+    throw Error(fmt::format("The graph takes {} inputs, {} outputs and {} numbers, but was given {}, {} and {}.",
+                            plan_->input_count, plan_->output_count, plan_->number_dtypes.size(),
+                            arguments.inputs.size(), arguments.outputs.size(), arguments.numbers.size()));
+  }
+  if (!claimed_) device_->claim(plan_->arena_bytes);
+  claimed_ = true;
+  std::byte* const arena = device_->arena_->base();
+  bool moved = false;
+  for (size_t i = 0; i < addresses_.size(); ++i) {
+    const Buffer& buffer = plan_->buffers[i];
+    std::byte* address = nullptr;
+    if (buffer.in_arena()) {
+      address = arena + buffer.offset_bytes;
+    } else if (buffer.kind == Buffer::Kind::kOutput) {
+      address = static_cast<std::byte*>(arguments.outputs[buffer.index]);
+    } else {
+      // check_plan has made sure that no step writes to an input.
+      address = static_cast<std::byte*>(const_cast<void*>(arguments.inputs[buffer.index]));
+    }
+    moved = moved || (address != addresses_[i] && !buffer.moves_between_calls());
+    addresses_[i] = address;
+  }
+  if (moved) {
+    for (Segment& segment : segments_) segment.recording.reset();
+    runs_at_these_addresses_ = 0;
+  }
+}
+
+void Executable::upload_numbers(const RunArguments& arguments) {
+  const auto buffer = std::ranges::find(plan_->buffers, Buffer::Kind::kNumbers, &Buffer::kind);
+  if (buffer == plan_->buffers.end()) return;
+  std::vector<std::byte> bytes(buffer->bytes);
+  for (size_t i = 0; i < arguments.numbers.size(); ++i) {
+    std::byte* slot = &bytes[i * kNumberSlotBytes];
+    switch (plan_->number_dtypes[i]) {
+      case DType::kInt64: store<int64_t>(arguments.numbers[i], slot); break;
+      case DType::kFloat64: store<double>(arguments.numbers[i], slot); break;
+      default: store<float>(arguments.numbers[i], slot);
+    }
+  }
+  device_->backend().upload(arguments.queue, bytes, addresses_[buffer - plan_->buffers.begin()]);
+}
+
+void Executable::launch(size_t step_index, Queue queue) const {
+  const Step& step = plan_->steps[step_index];
+  const auto address = [&](const View& view) { return addresses_[view.buffer] + view.offset_bytes; };
+  std::vector<const void*> operands;
+  operands.reserve(step.operands.size());
+  for (const auto& operand : step.operands) operands.push_back(operand ? address(*operand) : nullptr);
+  kernels_[step_index]->launch(
+      {queue, operands, address(step.result), step.scratch == kNoBuffer ? nullptr : addresses_[step.scratch]});
+}
+
+void Executable::run_segments(const RunArguments& arguments) {
+  bool replayed = false;
+  for (Segment& segment : segments_) {
+    // Recording waits for the second run, since many plans and addresses are used only once.
+    if (segment.recordable && !segment.recording && runs_at_these_addresses_ > 0) {
+      segment.recording = device_->backend().record([&](Queue queue) {
+        for (size_t step = segment.begin; step < segment.end; ++step) launch(step, queue);
+      });
+    }
+    if (segment.recording) {
+      segment.recording->replay(arguments.queue);
+      replayed = true;
+      continue;
+    }
+    for (size_t step = segment.begin; step < segment.end; ++step) {
+      if (arguments.poll) arguments.poll();
+      launch(step, arguments.queue);
+    }
+  }
+  ++runs_at_these_addresses_;
+  replays_ += replayed ? 1 : 0;
+}
+
+void Executable::with_device(const RunArguments& arguments, const std::function<void()>& work) {
+  const std::scoped_lock lock(device_->mutex_);
+  if (device_->running_) throw Error("A model was called from inside another's run, by a signal handler or finaliser.");
+  device_->running_ = true;
+  const std::unique_ptr<bool, void (*)(bool*)> done(&device_->running_, [](bool* running) { *running = false; });
+  device_->backend().submit(arguments.queue, [&] {
+    bind(arguments);
+    upload_numbers(arguments);
+    work();
+  });
+}
+
+void Executable::run(const RunArguments& arguments) {
+  with_device(arguments, [&] {
+    run_segments(arguments);
+    if (checks_indices_) device_->backend().synchronize(arguments.queue);
+  });
+}
+
+std::vector<StepTime> Executable::profile(const RunArguments& arguments, int repeats) {
+  Backend& backend = device_->backend();
+  std::vector<StepTime> times;
+  with_device(arguments, [&] {
+    for (size_t step = 0; step < kernels_.size(); ++step) {
+      const auto launch_all = [&](Queue queue) {
+        for (int i = 0; i < repeats; ++i) launch(step, queue);
+      };
+      launch(step, arguments.queue);
+      // A recording keeps the host's launch time out of a short kernel's figure.
+      const std::unique_ptr<Recording> recording =
+          backend.capabilities().records ? backend.record(launch_all) : nullptr;
+      if (recording) recording->replay(arguments.queue);
+      backend.synchronize(arguments.queue);
+      const auto start = std::chrono::steady_clock::now();
+      recording ? recording->replay(arguments.queue) : launch_all(arguments.queue);
+      backend.synchronize(arguments.queue);
+      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+      times.push_back(
+          {std::string(kernels_[step]->name()), describe_operands(plan_->steps[step]), elapsed.count() / repeats});
+    }
+  });
+  return times;
+}
+
+}  // namespace headrace

@@ -1,0 +1,13 @@
+// How much more memory this process can use.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+namespace headrace::cpu {
+
+// The least of what the machine has available, swap included, and what each enclosing control group leaves. Page cache
+// counts as free. `root` is the folder that holds proc/ and sys/.
+int64_t available_memory_bytes(const std::filesystem::path& root = "/");
+
+}  // namespace headrace::cpu

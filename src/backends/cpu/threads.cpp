@@ -1,0 +1,59 @@
+#include "backends/cpu/threads.h"
+
+#include <omp.h>
+
+#include <atomic>
+#include <exception>
+
+#include "runtime/backend.h"
+
+namespace headrace::cpu {
+namespace {
+
+// About 10 microseconds of memory-bound work, which is what waking a thread costs.
+constexpr int64_t kTaskElements = 16384;
+
+void run_tasks(int64_t tasks, int64_t most_threads, const std::function<void(int64_t task, int64_t worker)>& work) {
+  if (std::min<int64_t>({tasks, most_threads, thread_count()}) == 1) {
+    for (int64_t task = 0; task < tasks; ++task) work(task, 0);
+    return;
+  }
+  std::atomic<int64_t> next_task = 0;
+  std::exception_ptr failure;
+  // The team is always the whole pool: libgomp ends the threads that a smaller team leaves out.
+#pragma omp parallel
+  {
+    const int64_t worker = omp_get_thread_num();
+    try {
+      if (worker < most_threads) {
+        for (int64_t task = next_task++; task < tasks; task = next_task++) work(task, worker);
+      }
+    } catch (...) {
+#pragma omp critical(headrace_failure)
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace
+
+int thread_count() { return omp_get_max_threads(); }
+
+Split split_rows(int64_t rows, int64_t width) { return {rows, ceil_div(kTaskElements, width)}; }
+
+void parallel_for(const Split& split, const std::function<void(Range)>& work) {
+  run_tasks(split.count(), thread_count(), [&](int64_t task, int64_t /*worker*/) { work(split[task]); });
+}
+
+Workers::Workers(int64_t most_tasks, int64_t floats_each)
+    : count_(std::min<int64_t>(most_tasks, thread_count())),
+      bytes_each_(round_up(floats_each * size_bytes(DType::kFloat32), kBufferAlignmentBytes)) {}
+
+void Workers::run(int64_t tasks, void* scratch, const std::function<void(int64_t, float*)>& work) const {
+  run_tasks(tasks, count_, [&](int64_t task, int64_t worker) {
+    work(task, reinterpret_cast<float*>(static_cast<std::byte*>(scratch) + worker * bytes_each_));
+  });
+}
+
+}  // namespace headrace::cpu

@@ -127,6 +127,15 @@ HostTensor random_uniform(const TensorType& type, uint64_t seed, double low, dou
   });
 }
 
+Strides broadcast_strides(const Shape& shape, size_t rank) {
+  Strides strides = row_major_strides(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) strides[axis] = 0;
+  }
+  strides.insert(strides.begin(), rank - shape.size(), 0);
+  return strides;
+}
+
 std::vector<int64_t> element_offsets(const Shape& shape, const Strides& strides) {
   std::vector<int64_t> offsets(element_count(shape));
   int64_t filled = 1;
@@ -151,6 +160,23 @@ double relative_l2_error(const HostTensor& actual, const HostTensor& expected) {
     }
   }
   return error == 0 ? 0 : std::sqrt(error / norm);
+}
+
+double largest_element_error(const HostTensor& actual, const HostTensor& expected) {
+  double squares = 0;
+  for (const double wanted : expected.values) squares += std::isfinite(wanted) ? wanted * wanted : 0;
+  const double typical = std::sqrt(squares / static_cast<double>(expected.values.size()));
+  double largest = 0;
+  for (size_t i = 0; i < expected.values.size(); ++i) {
+    const double error = std::abs(actual.values[i] - expected.values[i]);
+    if (std::isfinite(error) && error > 0)
+      largest = std::max(largest, error / (std::abs(expected.values[i]) + typical));
+  }
+  return largest;
+}
+
+bool same_bits(const HostTensor& a, const HostTensor& b) {
+  return a.type == b.type && std::memcmp(a.values.data(), b.values.data(), a.values.size() * sizeof(double)) == 0;
 }
 
 }  // namespace headrace::testing

@@ -27,10 +27,16 @@ HostTensor random_normal(const TensorType& type, uint64_t seed, double mean = 0,
 // From `low` up to, but not including, `high`. Integers and bools are rounded down.
 HostTensor random_uniform(const TensorType& type, uint64_t seed, double low, double high);
 
+// The strides that show a row-major tensor of `shape` broadcast to any shape of `rank` axes.
+Strides broadcast_strides(const Shape& shape, size_t rank);
 // Where each element lies, in elements, in row-major order of `shape`.
 std::vector<int64_t> element_offsets(const Shape& shape, const Strides& strides);
 
 // |actual - expected| / |expected| over the finite elements. Infinite if the two differ in where they hold NaN or inf.
 double relative_l2_error(const HostTensor& actual, const HostTensor& expected);
+
+// The largest |actual - expected| / (|expected| + the root mean square of expected), over the finite elements.
+double largest_element_error(const HostTensor& actual, const HostTensor& expected);
+bool same_bits(const HostTensor& a, const HostTensor& b);
 
 }  // namespace headrace::testing

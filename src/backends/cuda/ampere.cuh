@@ -4,11 +4,10 @@
 // row = lane / 4 and column = 2 * (lane % 4).
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <cstdint>
 #include <type_traits>
+
+#include "backends/cuda/elements.cuh"
 
 namespace headrace::cuda {
 
@@ -17,27 +16,6 @@ concept SixteenBitFloat = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bf
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
-// Rounds two floats into one register; `low` is the one at the lower address.
-template <SixteenBitFloat T>
-__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
-  uint32_t packed;
-  if constexpr (std::is_same_v<T, __half>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
-  }
-  return packed;
-}
-
-template <SixteenBitFloat T>
-__device__ __forceinline__ float2 unpack_pair(uint32_t packed) {
-  if constexpr (std::is_same_v<T, __half>) {
-    return __half22float2(*reinterpret_cast<const __half2*>(&packed));
-  } else {
-    return {__uint_as_float(packed << 16), __uint_as_float(packed & 0xffff0000U)};
-  }
 }
 
 // Rounds to nearest. The tensor cores themselves would truncate.

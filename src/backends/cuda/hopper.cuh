@@ -36,6 +36,17 @@ __device__ __forceinline__ void grow_registers_to() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+__device__ __forceinline__ int rank_in_cluster() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+// A barrier over all threads of the cluster. A block must not exit while another may still write to it.
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 // Eight bytes of shared memory. A phase ends when all its arrivals and all the bytes it expects have come.
 struct Barrier {
   static constexpr int kBytes = 8;
@@ -47,6 +58,14 @@ struct Barrier {
   }
   __device__ __forceinline__ void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+  // Arrives at the barrier that has the same address in another block of the cluster, or in this one.
+  __device__ __forceinline__ void arrive_in_block(int rank) const {
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
+        "r"(rank)
+        : "memory");
   }
   // A tensor copy always counts its whole box, also the part that lies outside the tensor.
   __device__ __forceinline__ void arrive_expecting(uint32_t bytes) const {
@@ -85,23 +104,27 @@ __device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
 #define HEADRACE_COORDINATES_4 HEADRACE_COORDINATES_3, "r"(at[3])
 #define HEADRACE_COORDINATES_5 HEADRACE_COORDINATES_4, "r"(at[4])
 
-#define HEADRACE_LOAD_BOX(rank, coordinates)                                                   \
-  if constexpr (kRank == rank)                                                                 \
-  asm volatile("cp.async.bulk.tensor." #rank                                                   \
-               "d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, " coordinates \
-               "], [%2];" ::"r"(to_shared),                                                    \
-               "l"(&map), "r"(arrived.address), HEADRACE_COORDINATES_##rank                    \
-               : "memory")
+// clang-format off
+#define HEADRACE_LOAD_BOX_AS(rank, coordinates, modifier, last_operand)                                              \
+  asm volatile("cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes" modifier        \
+               " [%0], [%1, " coordinates "], [%2]" last_operand ";"                                                 \
+               :: "r"(to_shared), "l"(&map), "r"(arrived.address), "h"(static_cast<uint16_t>((1 << kBlocks) - 1)), \
+                  HEADRACE_COORDINATES_##rank : "memory")
+#define HEADRACE_LOAD_BOX(rank, coordinates)                                                    \
+  if constexpr (kRank == (rank) && kBlocks == 1) HEADRACE_LOAD_BOX_AS(rank, coordinates, "", ""); \
+  if constexpr (kRank == (rank) && kBlocks > 1) HEADRACE_LOAD_BOX_AS(rank, coordinates, ".multicast::cluster", ", %3")
+// clang-format on
 
 // One thread starts the copy of the box at `at`, innermost axis first. What lies outside the tensor reads as zero.
-template <int kRank>
+// With kBlocks above 1, one read serves that many blocks of the cluster: each gets the box, and its barrier the bytes.
+template <int kBlocks = 1, int kRank>
 __device__ __forceinline__ void load_box(uint32_t to_shared, const CUtensorMap& map, Barrier arrived,
                                          const int (&at)[kRank]) {
   static_assert(kRank >= 2 && kRank <= 5);
-  HEADRACE_LOAD_BOX(2, "{%3,%4}");
-  HEADRACE_LOAD_BOX(3, "{%3,%4,%5}");
-  HEADRACE_LOAD_BOX(4, "{%3,%4,%5,%6}");
-  HEADRACE_LOAD_BOX(5, "{%3,%4,%5,%6,%7}");
+  HEADRACE_LOAD_BOX(2, "{%4,%5}");
+  HEADRACE_LOAD_BOX(3, "{%4,%5,%6}");
+  HEADRACE_LOAD_BOX(4, "{%4,%5,%6,%7}");
+  HEADRACE_LOAD_BOX(5, "{%4,%5,%6,%7,%8}");
 }
 
 #define HEADRACE_STORE_BOX(rank, coordinates)                                                    \
@@ -123,6 +146,7 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t from_
 
 #undef HEADRACE_STORE_BOX
 #undef HEADRACE_LOAD_BOX
+#undef HEADRACE_LOAD_BOX_AS
 #undef HEADRACE_COORDINATES_5
 #undef HEADRACE_COORDINATES_4
 #undef HEADRACE_COORDINATES_3

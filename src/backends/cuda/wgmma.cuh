@@ -49,13 +49,13 @@ __device__ __forceinline__ void wait_for_wgmma() {
 template <int kCount>
 __device__ __forceinline__ void pin_registers(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int kCount>
 __device__ __forceinline__ void pin_registers(uint32_t (&values)[kCount]) {
 #pragma unroll
-  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 // PTX wants every register spelled out. HEADRACE_SUMS_N applies X to the numbers of all sums but the first four.

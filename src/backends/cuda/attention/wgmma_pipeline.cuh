@@ -1,0 +1,197 @@
+// How the Hopper attention kernel divides its work and its shared memory, and the warp that loads its tiles.
+#pragma once
+
+#include <algorithm>
+
+#include "backends/cuda/attention/problem.h"
+#include "backends/cuda/hopper.cuh"
+
+namespace headrace::cuda {
+
+// A tile is cut along the head into panels, whose rows are as long as the widest swizzle.
+constexpr int kPanelRowBytes = 128;
+constexpr int kPanelSize = kPanelRowBytes / 2;
+constexpr int kWarpgroupQueries = 64;
+constexpr int kWarpQueries = 16;
+
+// kRowGroups x kSlices warpgroups compute. Each takes 64 queries and one of kSlices slices of the head.
+// The kClusterBlocks blocks of a cluster take neighbouring queries and share each read of keys and values.
+template <class Element, int kHead, int kKeys, int kRowGroupCount, int kSliceCount = 1, int kCluster = 1,
+          int kFlags = 1>
+struct WgmmaTiling {
+  using T = Element;
+  static constexpr int kHeadSize = kHead;
+  static constexpr int kTileKeys = kKeys;
+  static constexpr int kRowGroups = kRowGroupCount;
+  static constexpr int kSlices = kSliceCount;
+  static constexpr int kClusterBlocks = kCluster;
+  static constexpr bool kOverlap = kFlags & 1;
+  static constexpr bool kTurns = kFlags & 2;
+  static constexpr bool kQueriesInRegisters = kFlags & 4;
+  static constexpr bool kLateWait = kFlags & 8;
+
+  static constexpr int kConsumers = kRowGroups * kSlices;
+  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+  static constexpr int kQueries = kRowGroups * kWarpgroupQueries;
+  static constexpr int kSliceSize = kHeadSize / kSlices;
+  static constexpr int kPanels = ceil_div(kHeadSize, kPanelSize);
+  static constexpr int kSlicePanels = kPanels / kSlices;
+
+  // A block starts with an equal share of the 64 Ki registers for each thread; the loader then gives most of its away.
+  static constexpr int kLoaderRegisters = kConsumers == 3 ? 32 : 24;
+  static constexpr int kConsumerRegisters =
+      (65536 / kThreads / 8 * 8 * (kConsumers + 1) - kLoaderRegisters) / kConsumers / 8 * 8;
+
+  static constexpr int kQueryPanelBytes = kWarpgroupQueries * kPanelRowBytes;
+  static constexpr int kQueryTileBytes = kRowGroups * kPanels * kQueryPanelBytes;
+  static constexpr int kKeyPanelBytes = kTileKeys * kPanelRowBytes;
+  static constexpr int kKeyTileBytes = kPanels * kKeyPanelBytes;
+  static constexpr int kExchangeBytes = kSlices > 1 ? kSlices* kQueries* kTileKeys * sizeof(float) : 0;
+
+  static constexpr int kTileBudgetBytes = 224 * 1024 - 2 * kExchangeBytes;
+  static constexpr int kQueryStages = 2 * kQueryTileBytes + 4 * kKeyTileBytes <= kTileBudgetBytes ? 2 : 1;
+  static constexpr int kKeyStages =
+      std::min((kTileBudgetBytes - kQueryStages * kQueryTileBytes) / (2 * kKeyTileBytes), 3);
+
+  static constexpr int kKeyOffset = kQueryStages * kQueryTileBytes;
+  static constexpr int kValueOffset = kKeyOffset + kKeyStages * kKeyTileBytes;
+  static constexpr int kExchangeOffset = kValueOffset + kKeyStages * kKeyTileBytes;
+  static constexpr int kBarrierOffset = kExchangeOffset + 2 * kExchangeBytes;
+  static constexpr int kSharedBytes = kBarrierOffset + 2 * (kQueryStages + 2 * kKeyStages) * Barrier::kBytes;
+
+  static_assert(kKeyStages >= 2 && kTileKeys % 16 == 0 && kPanels % kSlices == 0 && kClusterBlocks <= 2);
+};
+
+struct WgmmaAttentionArguments {
+  CUtensorMap query, key, value, result;  // Axes: size, token, head, batch.
+  int heads, keys;
+  int query_blocks;  // Of one head; a multiple of the cluster's size.
+  int jobs;          // Over all heads and the batch.
+  float log2_scale;
+};
+
+// One block of queries of one head. A thread block takes every gridDim.x-th.
+struct AttentionJob {
+  int first_query, head, batch;
+
+  __device__ __forceinline__ AttentionJob(const WgmmaAttentionArguments& arguments, uint32_t index, int block_queries)
+      : first_query(index % arguments.query_blocks * block_queries),
+        head(index / arguments.query_blocks % arguments.heads),
+        batch(index / arguments.query_blocks / arguments.heads) {}
+};
+
+// One thread's place in a ring of tiles that the loader fills and the computing warps of kBlocks blocks release.
+template <int kStages, int kTileBytes, int kBlocks>
+class TileRing {
+ public:
+  static constexpr int kBarriers = 2 * kStages;
+
+  __device__ __forceinline__ TileRing(uint32_t tiles, Barrier barriers) : tiles_(tiles), barriers_(barriers) {}
+
+  __device__ __forceinline__ void init(int releasing_warps) const {
+    for (int stage = 0; stage < kStages; ++stage) {
+      barriers_[stage].init(1);
+      barriers_[kStages + stage].init(releasing_warps * kBlocks);
+    }
+  }
+
+  __device__ __forceinline__ uint32_t tile() const { return tiles_ + stage_ * kTileBytes; }
+  __device__ __forceinline__ Barrier filled() const { return barriers_[stage_]; }
+  __device__ __forceinline__ void wait_until_filled() const { filled().wait(parity_); }
+
+  // The loader's first step on a tile.
+  __device__ __forceinline__ void claim() const {
+    released().wait(parity_ ^ 1);
+    filled().arrive_expecting(kTileBytes);
+  }
+
+  // A whole warp's last step on a tile.
+  __device__ __forceinline__ void release() {
+    const int lane = threadIdx.x % 32;
+    if constexpr (kBlocks == 1) {
+      if (lane == 0) released().arrive();
+    } else {
+      if (lane < kBlocks) released().arrive_in_block(lane);
+    }
+    advance();
+  }
+
+  __device__ __forceinline__ void advance() {
+    if (++stage_ == kStages) {
+      stage_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+ private:
+  __device__ __forceinline__ Barrier released() const { return barriers_[kStages + stage_]; }
+
+  uint32_t tiles_;
+  Barrier barriers_;
+  uint32_t stage_ = 0;
+  uint32_t parity_ = 0;
+};
+
+template <class Tiling>
+struct AttentionRings {
+  using QueryRing = TileRing<Tiling::kQueryStages, Tiling::kQueryTileBytes, 1>;
+  using KeyRing = TileRing<Tiling::kKeyStages, Tiling::kKeyTileBytes, Tiling::kClusterBlocks>;
+
+  QueryRing queries;
+  KeyRing keys, values;
+
+  __device__ __forceinline__ explicit AttentionRings(uint32_t shared)
+      : queries(shared, Barrier{shared + Tiling::kBarrierOffset}),
+        keys(shared + Tiling::kKeyOffset, Barrier{shared + Tiling::kBarrierOffset}[QueryRing::kBarriers]),
+        values(shared + Tiling::kValueOffset,
+               Barrier{shared + Tiling::kBarrierOffset}[QueryRing::kBarriers + KeyRing::kBarriers]) {}
+
+  __device__ __forceinline__ void init() const {
+    constexpr int kWarps = 4 * Tiling::kConsumers;
+    queries.init(kWarps);
+    keys.init(kWarps);
+    values.init(kWarps);
+    fence_barrier_init();
+  }
+};
+
+// Run by one thread. Keys go from last to first, so that only a job's first tile can be ragged.
+template <class Tiling>
+__device__ __forceinline__ void load_attention_tiles(const WgmmaAttentionArguments& arguments,
+                                                     AttentionRings<Tiling> rings) {
+  // In a cluster, the first block reads the keys for both and the last one the values.
+  const int rank = Tiling::kClusterBlocks > 1 ? rank_in_cluster() : 0;
+  for (uint32_t index = blockIdx.x; index < arguments.jobs; index += gridDim.x) {
+    const AttentionJob job(arguments, index, Tiling::kQueries);
+    rings.queries.claim();
+#pragma unroll 1
+    for (int panel = 0; panel < Tiling::kRowGroups * Tiling::kPanels; ++panel) {
+      load_box(rings.queries.tile() + panel * Tiling::kQueryPanelBytes, arguments.query, rings.queries.filled(),
+               {panel % Tiling::kPanels * kPanelSize, job.first_query + panel / Tiling::kPanels * kWarpgroupQueries,
+                job.head, job.batch});
+    }
+    rings.queries.advance();
+
+    const auto load = [&](auto& ring, const CUtensorMap& map, int first_key, int reading_rank) {
+      ring.claim();
+      if (rank == reading_rank) {
+#pragma unroll
+        for (int panel = 0; panel < Tiling::kPanels; ++panel) {
+          load_box<Tiling::kClusterBlocks>(ring.tile() + panel * Tiling::kKeyPanelBytes, map, ring.filled(),
+                                           {panel * kPanelSize, first_key, job.head, job.batch});
+        }
+      }
+      ring.advance();
+    };
+    // In the order of use: a tile's values are needed together with the next tile's keys.
+    int first_key = (arguments.keys - 1) / Tiling::kTileKeys * Tiling::kTileKeys;
+    load(rings.keys, arguments.key, first_key, 0);
+#pragma unroll 1
+    for (; first_key >= 0; first_key -= Tiling::kTileKeys) {
+      if (first_key > 0) load(rings.keys, arguments.key, first_key - Tiling::kTileKeys, 0);
+      load(rings.values, arguments.value, first_key, Tiling::kClusterBlocks - 1);
+    }
+  }
+}
+
+}  // namespace headrace::cuda

@@ -1,2 +1,29 @@
-# Libraries that every build needs. Each back end finds its own.
-find_package(fmt 9 REQUIRED)
+# The system's copy of each library where it is new enough, and otherwise a pinned release, built here.
+# Either way, find_package finds it from then on.
+include(FetchContent)
+
+function(provide_library name repository version tag)
+  FetchContent_Declare(${name}
+    GIT_REPOSITORY https://github.com/${repository}.git GIT_TAG ${tag} GIT_SHALLOW ON
+    SYSTEM FIND_PACKAGE_ARGS ${version} CONFIG GLOBAL)
+  set(BUILD_TESTING OFF)
+  FetchContent_MakeAvailable(${name})
+endfunction()
+
+provide_library(fmt fmtlib/fmt 9 9.1.0)
+
+if(HEADRACE_CPU)
+  set(HWY_ENABLE_CONTRIB OFF CACHE BOOL "")
+  set(HWY_ENABLE_EXAMPLES OFF CACHE BOOL "")
+  set(HWY_ENABLE_INSTALL OFF CACHE BOOL "")
+  set(HWY_ENABLE_TESTS OFF CACHE BOOL "")
+  provide_library(hwy google/highway 1.0.3 1.0.3)
+  if(NOT TARGET hwy::hwy)
+    add_library(hwy::hwy ALIAS hwy)
+  endif()
+endif()
+
+if(HEADRACE_TESTS)
+  set(INSTALL_GTEST OFF CACHE BOOL "")
+  provide_library(GTest google/googletest 1.12 release-1.12.1)
+endif()

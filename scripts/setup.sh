@@ -1,0 +1,142 @@
+# Sourced by ./run, ./test and .ci/run: makes .venv and builds in build/, skipping whatever is up to date.
+# Progress goes to standard error, since standard output belongs to the command that follows.
+# shellcheck shell=bash
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+build=$root/build
+cuda_packages=$venv/cuda
+
+say() { printf '%s\n' "$*" >&2; }
+stop() { say "headrace: $*"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+has_gpu() { have nvidia-smi && [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; }
+
+# Fails, and never asks for a password, where it may not install.
+apt_install() {
+  local as_root=(env DEBIAN_FRONTEND=noninteractive)
+  have apt-get || return 1
+  if ((EUID != 0)); then
+    sudo -n true 2>/dev/null || return 1
+    as_root=(sudo -n "${as_root[@]}")
+  fi
+  say "Installing with apt: $*"
+  "${as_root[@]}" apt-get update -qq >&2 || true
+  "${as_root[@]}" apt-get install -y -qq --no-install-recommends "$@" >&2
+}
+
+require_packages() {
+  apt_install "$@" || stop "this needs $*. On Debian or Ubuntu: sudo apt-get install $*"
+}
+
+missing_packages() {
+  local package
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || echo "$package"
+  done
+}
+
+pip_install() {
+  "$venv/bin/python" -m pip install --quiet --no-compile --disable-pip-version-check "$@" >&2
+}
+
+find_python() {
+  local python
+  for python in "${PYTHON:-python3}" python3.{14,13,12,11}; do
+    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$python"
+      return
+    fi
+  done
+  return 1
+}
+
+prepare_system() {
+  local python libraries
+  have "${CXX:-c++}" || require_packages g++
+  find_python >/dev/null || apt_install python3 || true
+  python=$(find_python) || stop "this needs Python 3.11 or later. Install it, or name it in PYTHON."
+  "$python" -c 'import ensurepip' 2>/dev/null || require_packages python3-venv
+  "$python" -c 'import os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
+    require_packages python3-dev
+  mapfile -t libraries < <(missing_packages libfmt-dev libhwy-dev libgtest-dev libgmock-dev)
+  if ((${#libraries[@]})) && ! apt_install "${libraries[@]}"; then
+    say "CMake will download and build fmt, Highway and GoogleTest (10 MB) unless it finds them installed."
+    have git || require_packages git
+  fi
+  "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$python" -m venv --clear "$venv"
+}
+
+# Installs the package's dependencies with one extra of pyproject.toml, and links .venv to python/.
+install_python_packages() {
+  local stamp=$venv/installed-$1 wanted
+  wanted="$root $(cksum <"$root/pyproject.toml")"
+  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+  if [[ ! -x $venv/bin/headrace ]]; then
+    say "Setting up Headrace in $venv; on 2 cores this takes about 10 minutes, once."
+    say "  Download: about 3 GB from PyPI (PyTorch, its CUDA libraries, diffusers); 7 GB on disk."
+    say "  The default model, stabilityai/sd-turbo, is 2.6 GB more, fetched when first used."
+    say "  Memory: 2 GB for each compiler job; that model needs 8 GB of RAM, or 4 GB on a GPU."
+  fi
+  prepare_system
+  say "Installing Python packages ($1)"
+  pip_install pip cmake ninja nanobind scikit-build-core --upgrade
+  # No CMake here: build_native makes the extension, in the tree that the C++ tests share.
+  pip_install --no-build-isolation --config-settings wheel.cmake=false --editable "$root[$1]"
+  echo "$wanted" >"$stamp"
+}
+
+# Prints the path of an nvcc, installing NVIDIA's Python packages where the system has none.
+provide_nvcc() {
+  local nvcc driver packaged=$cuda_packages/nvidia/cu13/bin/nvcc
+  for nvcc in "${CUDACXX:-nvcc}" "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" "$packaged"; do
+    # CUDA 12 is the first with C++20.
+    if [[ $("$nvcc" --version 2>/dev/null) =~ release\ ([0-9]+) ]] && ((BASH_REMATCH[1] >= 12)); then
+      command -v "$nvcc"
+      return
+    fi
+  done
+  local remedy="Install the CUDA toolkit (12 or later) and put nvcc on PATH, or set HEADRACE_CUDA=OFF for the CPU alone."
+  if has_gpu; then
+    driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader)
+    ((${driver%%.*} >= 580)) ||
+      stop "there is no nvcc, and NVIDIA's compiler packages need driver 580 or later, not ${driver%%.*}. $remedy"
+  fi
+  say "There is no nvcc: downloading NVIDIA's compiler packages (110 MB)"
+  # In a folder of their own, so that they cannot replace the CUDA runtime that torch chose.
+  pip_install --upgrade --no-deps --target "$cuda_packages" \
+    nvidia-{cuda-nvcc,cuda-crt,cuda-cccl,cuda-runtime,nvvm}=='13.0.*' ||
+    stop "NVIDIA's compiler packages could not be installed. $remedy"
+  # nvcc looks for its libraries in lib64.
+  ln -sfn lib "$cuda_packages/nvidia/cu13/lib64"
+  echo "$packaged"
+}
+
+compiler_jobs() {
+  local by_memory cores
+  by_memory=$(awk '/^MemAvailable:/ { print int($2 / 2000000) }' /proc/meminfo)
+  cores=$(env -u OMP_NUM_THREADS nproc)
+  echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((by_memory < 1 ? 1 : by_memory < cores ? by_memory : cores))}"
+}
+
+# Builds one target. The CUDA back end is included where there is a GPU; HEADRACE_CUDA=ON or OFF overrides that.
+build_native() {
+  local cuda=${HEADRACE_CUDA:-$(has_gpu && echo ON || echo OFF)} nvcc
+  local options=(-G Ninja -S "$root" -B "$build" -DHEADRACE_PYTHON=ON -DHEADRACE_TESTS=ON -DHEADRACE_CUDA="$cuda"
+    -DPython_EXECUTABLE="$venv/bin/python")
+  [[ $cuda == ON || $cuda == OFF ]] || stop "HEADRACE_CUDA is '$cuda'; use ON or OFF."
+  if [[ $cuda == ON ]]; then
+    nvcc=$(provide_nvcc) || exit
+    options+=(-DCMAKE_CUDA_COMPILER="$nvcc")
+  fi
+  if [[ ! -f $build/options || $(<"$build/options") != "${options[*]}" ]]; then
+    say "Building Headrace (CUDA back end: $cuda)"
+    cmake --fresh --log-level=WARNING "${options[@]}" >/dev/null || stop "CMake could not configure the build; see above."
+    echo "${options[*]}" >"$build/options"
+  fi
+  cmake --build "$build" --parallel "$(compiler_jobs)" --target "$1" -- "$([[ -t 2 ]] && echo -k1 || echo --quiet)" >&2
+  cmake --install "$build" --component python --prefix "$root/python" >/dev/null
+}
+
+[[ $(uname -s) == Linux ]] || stop "Headrace runs on Linux only for now. On Windows, use WSL 2."
+export PATH=$venv/bin:$PATH

@@ -1,0 +1,217 @@
+// A Product on any GPU from sm_80 on: 128x128 tiles, with windows gathered by cp.async three steps deep.
+//
+// Fuses bias, shift, and the residual or an activation with its gate (tile.cuh). 16-bit and TF32 operands go to
+// mma.sync and true float32 to the FMA units, all with float32 sums. A tile does 64 FLOPs for each 16-bit byte that it
+// loads, so it is bound by arithmetic wherever there are enough tiles. It takes 48 KB, so two blocks fit on any SM.
+#include "backends/cuda/ampere.cuh"
+#include "backends/cuda/products/multiply.h"
+#include "backends/cuda/products/tile.cuh"
+
+namespace headrace::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kStages = 3;
+constexpr int kTileRows = kSm80Tile.rows;
+constexpr int kStepBytes = kSm80Tile.step_bytes;
+constexpr int kOperandBytes = kTileRows * kStepBytes;
+constexpr int kStageBytes = 2 * kOperandBytes;
+constexpr int kRowVectors = kStepBytes / kVectorBytes;
+constexpr int kWarpRows = 64;  // And as many columns.
+constexpr int kBlocks = kWarpRows / 16;
+static_assert(kSm80Tile.columns == kTileRows && kThreads / kRowVectors == kBandColumns);
+
+using WarpSums = float[kBlocks][kWarpRows / 2];
+
+// Swizzled, so that the same vector of eight successive rows covers all banks.
+__device__ __forceinline__ uint32_t vector_offset(int row, int vector) {
+  return row * kStepBytes + (vector ^ (row / 2 % kRowVectors)) * kVectorBytes;
+}
+
+// Each thread copies one vector of the step from every 32nd row of both operands.
+template <class T>
+class StepLoader {
+ public:
+  __device__ __forceinline__ StepLoader(const Product& product, const Tile& tile, int64_t slice, int64_t first_row, int64_t end_row)
+      : product_(product), offset_(vector_offset(threadIdx.x / kRowVectors, threadIdx.x % kRowVectors)) {
+    const Part& part = product.parts[tile.part];
+    const int place = threadIdx.x / kRowVectors;
+    const int band_column = place % 8 / 2 * 8 + place / 8 * 2 + place % 2;
+    const int64_t depth = int64_t{tile.first_step} * kStepDepth + threadIdx.x % kRowVectors * kVectorLanes<T>;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      // Rows and columns past the edge repeat the last one, and are never stored.
+      const Pixel pixel = product.pixel<uint64_t>(min(first_row + i * kBandColumns + place, end_row - 1));
+      y_[i] = product.height.start(pixel.y) + part.first_tap_y;
+      x_[i] = product.width.start(pixel.x) + part.first_tap_x;
+      windows_[i] = static_cast<const T*>(product.x) + product.x_strides.offset({pixel.image, y_[i], x_[i]});
+      const int64_t band = product.gates_in_tile()
+                               ? (int64_t{tile.column_tile} * 2 + i / 2) * kBandColumns + i % 2 * (part.columns / 2)
+                               : (int64_t{tile.column_tile} * kCopies + i) * kBandColumns;
+      const int64_t column = slice * part.columns + min(band + band_column, part.columns - 1);
+      weights_[i] = static_cast<const T*>(part.weight) + column * part.weight_stride + depth;
+    }
+    channel_ = depth % product.channels;
+    tap_x_ = depth / product.channels;
+    tap_y_ = tap_x_ / product.width.taps;
+    tap_x_ %= product.width.taps;
+    enter_tap();
+  }
+
+  __device__ __forceinline__ void load_next(uint32_t stage) {
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const uint32_t to = stage + offset_ + i * kBandColumns * kStepBytes;
+      copy_async(to, windows_[i] + tap_offset_ + channel_, (inside_ >> i & 1) != 0);
+      copy_async(to + kOperandBytes, weights_[i], tap_y_ < product_.height.taps);
+      weights_[i] += kStepDepth;
+    }
+    channel_ += kStepDepth;
+    if (channel_ < product_.channels) return;
+    for (; channel_ >= product_.channels; channel_ -= product_.channels) {
+      if (++tap_x_ == product_.width.taps) {
+        tap_x_ = 0;
+        ++tap_y_;
+      }
+    }
+    enter_tap();
+  }
+
+ private:
+  static constexpr int kCopies = kTileRows / kBandColumns;
+  static constexpr int kStepDepth = kStepBytes / sizeof(T);
+
+  __device__ __forceinline__ void enter_tap() {
+    const Pixel tap{0, tap_y_ * product_.height.dilation, tap_x_ * product_.width.dilation};
+    tap_offset_ = product_.x_strides.offset(tap);
+    inside_ = 0;
+    if (tap_y_ >= product_.height.taps) return;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if (product_.height.holds(y_[i] + tap.y) && product_.width.holds(x_[i] + tap.x)) inside_ |= 1U << i;
+    }
+  }
+
+  const Product& product_;
+  uint32_t offset_;
+  const T* windows_[kCopies];
+  const T* weights_[kCopies];
+  int64_t y_[kCopies], x_[kCopies];
+  int64_t channel_, tap_offset_;
+  int tap_y_, tap_x_;
+  unsigned inside_;  // A bit for each row whose current tap lies in the image.
+};
+
+template <class T>
+__device__ __forceinline__ void load_fragment(uint32_t (&to)[4], uint32_t address) {
+  load_matrices(to, address);
+  if constexpr (std::is_same_v<T, float>) {
+#pragma unroll
+    for (uint32_t& bits : to) bits = round_to_tf32(__uint_as_float(bits));
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void multiply_on_tensor_cores(WarpSums& sums, uint32_t rows, uint32_t columns) {
+  using Quad = float[4];
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+  for (int vector = 0; vector < kRowVectors; vector += 2) {
+    uint32_t a[kBlocks][4], b[kBlocks][4];
+#pragma unroll
+    for (int i = 0; i < kBlocks; ++i) {
+      load_fragment<T>(a[i], rows + 16 * i * kStepBytes + vector_offset(lane % 16, vector + lane / 16));
+      load_fragment<T>(b[i], columns + 16 * i * kStepBytes + vector_offset(lane / 16 * 8 + lane % 8, vector + lane / 8 % 2));
+    }
+#pragma unroll
+    for (int j = 0; j < 2 * kBlocks; ++j) {
+      const uint32_t* pair = &b[j / 2][j % 2 * 2];
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        Quad& quad = reinterpret_cast<Quad&>(sums[i][4 * j]);
+        if constexpr (std::is_same_v<T, float>) {
+          mma_16x8x8_tf32(quad, a[i], pair[0], pair[1]);
+        } else {
+          mma_16x8x16<T>(quad, a[i], pair[0], pair[1]);
+        }
+      }
+    }
+  }
+}
+
+// The same sums in the same registers, in true float32.
+__device__ __forceinline__ void multiply_exactly(WarpSums& sums, const char* rows, const char* columns) {
+  const int lane = threadIdx.x % kWarpSize;
+#pragma unroll 1
+  for (int vector = 0; vector < kRowVectors; ++vector) {
+    float4 a[2 * kBlocks];
+#pragma unroll
+    for (int i = 0; i < 2 * kBlocks; ++i) {
+      a[i] = *reinterpret_cast<const float4*>(rows + 8 * i * kStepBytes + vector_offset(lane / 4, vector));
+    }
+#pragma unroll
+    for (int j = 0; j < kWarpRows / 4; ++j) {
+      const auto b = *reinterpret_cast<const float4*>(columns + (j / 2 * 8 + j % 2) * kStepBytes + vector_offset(lane % 4 * 2, vector));
+#pragma unroll
+      for (int i = 0; i < 2 * kBlocks; ++i) {
+        float& sum = sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
+        sum = fmaf(a[i].w, b.w, fmaf(a[i].z, b.z, fmaf(a[i].y, b.y, fmaf(a[i].x, b.x, sum))));
+      }
+    }
+  }
+}
+
+template <class T, bool kExact>
+__global__ void __launch_bounds__(kThreads, 2) multiply_sm80(const __grid_constant__ Product product) {
+  extern __shared__ __align__(128) char stages[];
+  const unsigned slice_blocks = product.tiling.tiles() * product.tiling.splits;
+  const int64_t slice = blockIdx.x / slice_blocks;
+  const Tile tile = locate_tile(product, blockIdx.x % slice_blocks);
+  const int64_t slice_rows = product.rows / product.slices;
+  const int64_t first_row = slice * slice_rows + int64_t{tile.row_tile} * kTileRows;
+  const int64_t end_row = (slice + 1) * slice_rows;
+  StepLoader<T> loader(product, tile, slice, first_row, end_row);
+  begin_kernel();
+
+  const int steps = tile.end_step - tile.first_step;
+  const auto load = [&](int step) {
+    if (step < steps) loader.load_next(shared_address(stages) + step % unsigned{kStages} * kStageBytes);
+    commit_copies();
+  };
+#pragma unroll 1
+  for (int step = 0; step < kStages - 1; ++step) load(step);
+
+  const int warp_row = threadIdx.x / kWarpSize / 2;
+  const int warp_column = threadIdx.x / kWarpSize % 2;
+  const int warp_columns = product.gates_in_tile() ? kWarpRows / 2 : kWarpRows;
+  TileSums<T, kBlocks, 16, kWarpRows, uint64_t> sums(product, tile, first_row + warp_row * kWarpRows, end_row,
+                                                     (int64_t{tile.column_tile} * 2 + warp_column) * warp_columns);
+  sums.start();
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step) {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();
+    load(step + kStages - 1);
+    const char* stage = stages + step % unsigned{kStages} * kStageBytes;
+    const char* rows = stage + warp_row * kWarpRows * kStepBytes;
+    const char* columns = stage + kOperandBytes + warp_column * kWarpRows * kStepBytes;
+    if constexpr (kExact) {
+      multiply_exactly(sums.values, rows, columns);
+    } else {
+      multiply_on_tensor_cores<T>(sums.values, shared_address(rows), shared_address(columns));
+    }
+  }
+  sums.store();
+}
+
+}  // namespace
+
+void launch_multiply_sm80(const Product& product, cudaStream_t stream) {
+  const auto kernel = product.is_exact() ? multiply_sm80<float, true> : dispatch_float(product.dtype, [](auto element) {
+    return &multiply_sm80<decltype(element), false>;
+  });
+  const int64_t blocks = product.slices * product.tiling.tiles() * product.tiling.splits;
+  launch_kernel(kernel, blocks, kThreads, kStages * kStageBytes, stream, product);
+}
+
+}  // namespace headrace::cuda

@@ -1,0 +1,295 @@
+// A Product on Hopper: persistent blocks in which one thread starts tensor copies and two warpgroups run wgmma.
+//
+// Fuses bias, shift, and the residual or an activation with its gate (tile.cuh). Operands are 16-bit or TF32 and sums
+// float32. The copy engine gathers a convolution's windows and supplies its padding. A 128x160 tile loads 58 bytes a
+// clock at the tensor cores' full rate, near what an SM can take from L2, so smaller tiles are bound by their loads.
+#include <algorithm>
+#include <limits>
+#include <cstdlib>
+
+#include "backends/cuda/products/hopper_products.cuh"
+#include "backends/cuda/products/multiply.h"
+#include "backends/cuda/products/tile.cuh"
+#include "backends/cuda/tensor_map.h"
+
+namespace headrace::cuda {
+namespace {
+
+constexpr int kStepBytes = TileShape{}.step_bytes;
+constexpr int kWgmmaRows = 64;
+constexpr int kWgmmaDepthBytes = 32;
+
+struct Operands {
+  CUtensorMap x;
+  CUtensorMap weights[kMaxParts];
+  bool has_windows;  // Otherwise x is a plain matrix.
+  bool paired;
+  int prefetches;
+};
+
+template <class T, int kRows, int kColumns, bool kAlternates>
+struct Multiplier {
+  static constexpr int kStepDepth = kStepBytes / sizeof(T);
+  static constexpr int kRowsBytes = kRows * kStepBytes;
+  static constexpr int kColumnsBytes = kColumns * kStepBytes;
+  static constexpr int kGroupsPerTile = kAlternates ? 1 : kConsumerGroups;
+  static constexpr int kGroupRows = kRows / kGroupsPerTile;
+  static constexpr int kBlocks = kGroupRows / kWgmmaRows;
+  using Ring = StageRing<kRowsBytes + kColumnsBytes>;
+  using Sums = TileSums<T, kBlocks, kWgmmaRows, kColumns, uint32_t>;
+
+  const Product& product;
+  const Operands& operands;
+  Ring ring;
+
+  __device__ __forceinline__ unsigned tile_count() const { return product.tiling.tiles() * product.tiling.splits; }
+
+  __device__ __forceinline__ int first_column(const Tile& tile) const {
+    return tile.column_tile * (product.gates_in_tile() ? kColumns / 2 : kColumns);
+  }
+
+  // Calls visitor(offset in the stage, coordinates) for each box of weights that starts at `depth`.
+  template <class Visitor>
+  __device__ __forceinline__ void for_each_weight_box(const Tile& tile, int depth, Visitor visitor) const {
+    const int band = first_column(tile) / kBandColumns;
+    const int values[] = {depth, 0, 0, 0, band};
+    visitor(kRowsBytes, values);
+    if (!product.gates_in_tile()) return;
+    const int gates[] = {depth, 0, 0, 0, band + static_cast<int>(product.parts[0].columns) / (2 * kBandColumns)};
+    visitor(kRowsBytes + kColumnsBytes / 2, gates);
+  }
+
+  // Weights come from DRAM. The blocks of one column each fetch a few steps while the previous kernel still runs.
+  __device__ __forceinline__ void prefetch(const Tile& tile, int channels, int steps_per_tap) const {
+    prefetch_tensor_map(operands.x);
+    int step = tile.first_step + tile.row_tile;
+#pragma unroll 1
+    for (int i = 0; i < operands.prefetches && step < tile.end_step; ++i, step += product.tiling.row_tiles) {
+      for_each_weight_box(tile, step / steps_per_tap * channels + step % steps_per_tap * kStepDepth,
+                          [&](int, const int(&at)[5]) { prefetch_box(operands.weights[tile.part], at); });
+    }
+  }
+
+  __device__ __forceinline__ void load_tile(const Tile& tile, int channels, int steps_per_tap) {
+    const Part& part = product.parts[tile.part];
+    const int row = tile.row_tile * kRows;
+    const Pixel pixel = product.pixel<uint32_t>(row);
+    const int x = product.width.start(pixel.x), y = product.height.start(pixel.y), image = pixel.image;
+    const int taps_x = product.width.taps;
+    int channel = 0, tap_x = 0, tap_y = 0;
+    if (tile.first_step > 0) {
+      channel = tile.first_step % steps_per_tap * kStepDepth;
+      tap_x = tile.first_step / steps_per_tap % taps_x;
+      tap_y = tile.first_step / steps_per_tap / taps_x;
+    }
+#pragma unroll 1
+    for (int step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
+      ring.wait_until_free();
+      ring.filled().arrive_expecting(kRowsBytes + kColumnsBytes);
+      if (operands.has_windows) {
+        load_windows(ring.address(), operands.x, ring.filled(), {channel, x, y, image},
+                     tap_x * product.width.dilation + part.first_tap_x, tap_y * product.height.dilation + part.first_tap_y);
+      } else {
+        load_box(ring.address(), operands.x, ring.filled(), {channel, row});
+      }
+      // A tap's last step may run on into the next tap's weights, which meet the zeros that pad x.
+      for_each_weight_box(tile, (tap_y * taps_x + tap_x) * channels + channel, [&](int offset, const int(&at)[5]) {
+        if (!operands.paired) {
+          load_box(ring.address() + offset, operands.weights[tile.part], ring.filled(), at);
+        } else if ((step ^ blockIdx.x) % 2 == 0) {
+          load_box_for_pair(ring.address() + offset, operands.weights[tile.part], ring.filled(), at);
+        }
+      });
+      channel += kStepDepth;
+      if (channel < channels) continue;
+      channel = 0;
+      if (++tap_x < taps_x) continue;
+      tap_x = 0;
+      ++tap_y;
+    }
+  }
+
+  __device__ __forceinline__ void produce() {
+    const int channels = product.channels;
+    const int steps_per_tap = (channels + kStepDepth - 1) / kStepDepth;
+#pragma unroll 1
+    for (unsigned index = blockIdx.x; index < tile_count(); index += gridDim.x) {
+      const Tile tile = locate_tile(product, index);
+      if (index == blockIdx.x) {
+        prefetch(tile, channels, steps_per_tap);
+        wait_for_previous_kernel();
+      }
+      load_tile(tile, channels, steps_per_tap);
+    }
+    // The other block's warps still arrive at this one's barriers.
+    for (int stage = 0; operands.paired && stage < Ring::kStages; ++stage, ring.advance()) ring.wait_until_free();
+  }
+
+  __device__ __forceinline__ void release(Barrier freed) const {
+    const unsigned lane = threadIdx.x % kWarpSize;
+    if (!operands.paired) {
+      if (lane == 0) freed.arrive();
+    } else if (lane < 2) {
+      arrive_in_block(freed, lane);
+    }
+  }
+
+  // Returns the barrier of the last stage, which wgmma is still reading.
+  __device__ __forceinline__ Barrier multiply_tile(Sums& sums, int steps, int group_row) {
+    Barrier previous{};
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      const MatrixDescriptor rows = describe_matrix<kStepBytes>(ring.address() + group_row * kStepBytes);
+      const MatrixDescriptor columns = describe_matrix<kStepBytes>(ring.address() + kRowsBytes);
+      ring.wait_until_filled();
+      begin_wgmma();
+#pragma unroll
+      for (int offset = 0; offset < kStepBytes; offset += kWgmmaDepthBytes) {
+#pragma unroll
+        for (int block = 0; block < kBlocks; ++block) {
+          wgmma<T>(sums.values[block], rows + (block * kWgmmaRows * kStepBytes + offset), columns + offset);
+        }
+      }
+      commit_wgmma();
+      wait_for_wgmma<1>();
+      if (step > 0) release(previous);
+      previous = ring.freed();
+    }
+    return previous;
+  }
+
+  __device__ __forceinline__ void consume(int group) {
+    constexpr int kTurnThreads = kConsumerGroups * kWarpgroupThreads;
+    const int group_row = kAlternates ? 0 : group * kGroupRows;
+    const int warp_row = group_row + threadIdx.x / kWarpSize % kWarpgroupWarps * 16;
+    int turn = 0;
+#pragma unroll 1
+    for (unsigned index = blockIdx.x; index < tile_count(); index += gridDim.x, turn ^= 1) {
+      const Tile tile = locate_tile(product, index);
+      if (kAlternates && turn != group) {
+        ring.skip(tile.end_step - tile.first_step);
+        continue;
+      }
+      Sums sums(product, tile, tile.row_tile * kRows + warp_row, product.rows, first_column(tile));
+      wait_for_previous_kernel();
+      sums.start();
+      pin(sums);
+      // Barrier 1 + g opens when it is group g's turn at the tensor cores.
+      if (kAlternates && index != blockIdx.x) sync_named_barrier(1 + group, kTurnThreads);
+      const Barrier last = multiply_tile(sums, tile.end_step - tile.first_step, group_row);
+      if (kAlternates && index + gridDim.x < tile_count()) arrive_at_named_barrier(2 - group, kTurnThreads);
+      wait_for_wgmma<0>();
+      pin(sums);
+      release(last);
+      sums.store();
+    }
+  }
+
+  __device__ __forceinline__ static void pin(Sums& sums) {
+#pragma unroll
+    for (auto& block : sums.values) pin_registers(block);
+  }
+};
+
+template <class Block>
+__global__ void __launch_bounds__(kSpecialisedThreads, 1)
+    multiply_sm90(const __grid_constant__ Product product, const __grid_constant__ Operands operands) {
+  extern __shared__ char shared[];
+  Block block{product, operands, typename Block::Ring(shared)};
+  if (threadIdx.x == 0) block.ring.init(Block::kGroupsPerTile * kWarpgroupWarps * (operands.paired ? 2 : 1));
+  __syncthreads();
+  if (operands.paired) sync_cluster();
+  allow_next_kernel();
+  const int group = warpgroup_index();
+  if (group == 0) {
+    shrink_registers_to<kProducerRegisters>();
+    if (threadIdx.x < kWarpSize && elect_one_lane()) block.produce();
+  } else {
+    grow_registers_to<kConsumerRegisters>();
+    block.consume(group - 1);
+  }
+}
+
+WindowCorners corners(const WindowAxis& axis) {
+  return {static_cast<int>(axis.start(0)), static_cast<int>(axis.start(axis.output - 1) - (axis.input - 1))};
+}
+
+// The distance between successive rows of x, if it has no windows and that distance is always the same.
+std::optional<int64_t> matrix_stride(const Product& product) {
+  if (!product.height.is_pointwise() || !product.width.is_pointwise()) return std::nullopt;
+  const PixelStrides& strides = product.x_strides;
+  const auto flat = reshape_strides({product.images, product.height.input, product.width.input},
+                                    {strides.image, strides.y, strides.x}, {product.rows});
+  return flat ? std::optional(flat->front()) : std::nullopt;
+}
+
+Operands map_operands(const Product& product, const TileShape& shape, bool paired) {
+  constexpr Rounding kRounding = Rounding::kFloat32ToTf32;
+  const int step_depth = kStepBytes / size_bytes(product.dtype);
+  const TensorMapAxis channels{product.channels, 1, step_depth};
+  const std::optional<int64_t> row_stride = matrix_stride(product);
+  Operands operands{.has_windows = !row_stride, .paired = paired};
+  operands.prefetches = getenv("X_PREFETCH") ? atoi(getenv("X_PREFETCH")) : 2;
+  if (row_stride) {
+    operands.x = make_tensor_map(product.dtype, product.x, {channels, {product.rows, *row_stride, shape.rows}}, kStepBytes, kRounding);
+  } else {
+    const auto sliding = [](const WindowAxis& axis, int64_t stride) {
+      return TensorMapAxis{.size = axis.input, .stride = stride, .step = static_cast<int>(axis.stride)};
+    };
+    operands.x = make_window_map(product.dtype, product.x,
+                                 {channels, sliding(product.width, product.x_strides.x),
+                                  sliding(product.height, product.x_strides.y), {product.images, product.x_strides.image}},
+                                 {corners(product.width), corners(product.height)}, shape.rows, kRounding);
+  }
+  const int box_bands = shape.columns / kBandColumns / (product.gates_in_tile() ? 2 : 1);
+  for (int index = 0; index < product.part_count; ++index) {
+    const Part& part = product.parts[index];
+    const int64_t stride = part.weight_stride;
+    // The three middle axes put each band's rows in the order that TileSums asks for.
+    operands.weights[index] = make_tensor_map(product.dtype, part.weight,
+                                              {{product.depth(), 1, step_depth}, {2, stride, 2}, {4, 8 * stride, 4}, {4, 2 * stride, 4},
+                                               {ceil_div(part.columns, kBandColumns), kBandColumns * stride, box_bands}},
+                                              kStepBytes, kRounding);
+  }
+  return operands;
+}
+
+struct Entry {
+  void (*kernel)(Product, Operands);
+  int shared_bytes;
+};
+
+template <class T, size_t kIndex = 0>
+Entry find_entry(const TileShape& shape) {
+  constexpr TileShape kShape = kSm90Tiles[kIndex];
+  if constexpr (kIndex + 1 < (std::is_same_v<T, __half> ? kSm90Tiles.size() : 3)) {
+    if (shape != kShape) return find_entry<T, kIndex + 1>(shape);
+  }
+  using Block = Multiplier<T, kShape.rows, kShape.columns, kShape.alternates>;
+  return {multiply_sm90<Block>, Block::Ring::kSharedBytes};
+}
+
+}  // namespace
+
+bool fits_sm90(const Product& product) {
+  // Coordinates are 32-bit, with room for a last tile. A window map has 8 bits for each corner and each tap's offset.
+  constexpr int64_t kMaxExtent = std::numeric_limits<int32_t>::max() / 2;
+  const auto fits_window_map = [](const WindowAxis& axis) {
+    return axis.stride <= 8 && axis.pad_before >= 0 && axis.pad_before < 128 && axis.taps * axis.dilation < 128 &&
+           std::abs(axis.start(axis.output - 1) - axis.input) < 127 && axis.input <= kMaxExtent;
+  };
+  const auto parts = std::span(product.parts, product.part_count);
+  return !product.is_exact() && product.slices == 1 && product.rows <= kMaxExtent && product.depth() <= kMaxExtent &&
+         fits_window_map(product.height) && fits_window_map(product.width) &&
+         std::all_of(parts.begin(), parts.end(), [](const Part& part) { return part.columns <= kMaxExtent; });
+}
+
+void launch_multiply_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count, cudaStream_t stream) {
+  const Entry entry = dispatch_float(product.dtype, [&](auto element) { return find_entry<decltype(element)>(shape); });
+  const int cluster = paired ? 2 : 1;
+  const int blocks = std::min(product.tiling.tiles() * product.tiling.splits, sm_count / cluster * cluster);
+  launch_clusters(entry.kernel, blocks, cluster, kSpecialisedThreads, entry.shared_bytes, stream, product,
+                  map_operands(product, shape, paired));
+}
+
+}  // namespace headrace::cuda

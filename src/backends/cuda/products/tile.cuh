@@ -1,0 +1,213 @@
+// What the tiled product kernels share: which tile a block takes, and what happens to its sums before and after the
+// multiplications.
+#pragma once
+
+#include "backends/cuda/elements.cuh"
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/products/product.h"
+
+namespace headrace::cuda {
+
+struct Tile {
+  int row_tile, column_tile;  // The latter counts within the part.
+  int part, split;
+  int first_step, end_step;
+};
+
+// Neighbouring indices go down a stripe of rows and then across, so that the blocks running at one time share their
+// operands in L2. With an even number of row tiles, indices 2i and 2i + 1 differ only in their rows.
+__device__ __forceinline__ Tile locate_tile(const Product& product, unsigned index) {
+  constexpr unsigned kStripeTiles = 16;
+  const Tiling& tiling = product.tiling;
+  Tile tile{.end_step = tiling.steps};
+  if (tiling.splits > 1) {
+    tile.split = index / tiling.tiles();
+    index -= tile.split * tiling.tiles();
+    tile.first_step = tiling.first_step(tile.split);
+    tile.end_step = tiling.first_step(tile.split + 1);
+  }
+  const unsigned first_row_tile = index / (kStripeTiles * tiling.column_tiles) * kStripeTiles;
+  const unsigned stripe_tiles = min(kStripeTiles, tiling.row_tiles - first_row_tile);
+  index -= first_row_tile * tiling.column_tiles;
+  tile.row_tile = first_row_tile + index % stripe_tiles;
+  tile.column_tile = index / stripe_tiles;
+#pragma unroll 1
+  while (tile.part + 1 < product.part_count && tile.column_tile >= product.parts[tile.part + 1].first_column_tile) {
+    ++tile.part;
+  }
+  tile.column_tile -= product.parts[tile.part].first_column_tile;
+  return tile;
+}
+
+// x * sigmoid(x * polynomial(x^2)), which is SiLU and the tanh GELU exactly, and GELU to within 4e-6 by a minimax fit.
+// One form for the three keeps the unrolled epilogue short, and it has a third of the instructions of erff.
+struct SigmoidActivation {
+  float c0 = 1, c1 = 0, c2 = 0, c3 = 0, c4 = 0;
+
+  __device__ __forceinline__ static SigmoidActivation of(Activation activation) {
+    if (activation == Activation::kGeluTanh) return {1.5957691216F, 0.0713548163F};
+    if (activation == Activation::kGelu) return {1.59570405F, 7.28786465e-2F, -2.28672234e-4F, -6.38651472e-5F, 2.34669515e-6F};
+    return {};
+  }
+
+  __device__ __forceinline__ float operator()(float x) const {
+    // Both GELUs have saturated long before, and an infinite square would turn a zero coefficient into NaN.
+    const float square = fminf(x * x, 100.0F);
+    return x * sigmoid(x * (c0 + square * (c1 + square * (c2 + square * (c3 + square * c4)))));
+  }
+};
+
+// One thread's share of a warp's sums: kBlocks blocks of 16 rows, kBlockStride rows apart, by kColumns.
+//
+// The tensor cores give a thread two columns out of every eight. The kernels load each band of 32 weight rows so that
+// place 8j + 2t + e holds row 8t + 2j + e; thread t of each four then has eight neighbouring columns, and reads and
+// writes them as vectors with no trip through shared memory.
+template <class T, int kBlocks, int kBlockStride, int kColumns, class Index>
+class TileSums {
+ public:
+  float values[kBlocks][kColumns / 2];
+
+  // The warp's first row and first column; rows from `end_row` on are left alone.
+  __device__ __forceinline__ TileSums(const Product& product, const Tile& tile, Index row, Index end_row, Index column)
+      : product_(product),
+        part_(product.parts[tile.part]),
+        split_(tile.split),
+        first_row_(row + threadIdx.x % kWarpSize / 4),
+        end_row_(end_row),
+        first_column_(column + threadIdx.x % 4 * kThreadColumns),
+        end_column_(product.gates_in_tile() ? part_.columns / 2 : part_.columns) {}
+
+  // Starts from bias + shift + residual, whose loads then overlap those of the first operands.
+  __device__ __forceinline__ void start() {
+    for_each_vector<kBands>([&](int row, int band) {
+#pragma unroll
+      for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) = 0;
+    });
+    if (product_.partials) return;
+    if (part_.bias) start_from_bias();
+    if (product_.shift) {
+      add_rows(static_cast<const T*>(product_.shift), {.image = product_.shift_stride});
+    }
+    if (product_.residual) {
+      add_rows(static_cast<const T*>(product_.residual) + part_.residual_offset, product_.residual_strides);
+    }
+  }
+
+  __device__ __forceinline__ void store() {
+    if (product_.partials) {
+      float* partials = product_.partials + part_.first_partial_column;
+      store_rows<kBands>([&](Index row) { return partials + (split_ * product_.rows + row) * product_.partial_columns; });
+      return;
+    }
+    const auto result_row = [&](Index row) {
+      return static_cast<T*>(product_.result) + part_.result_offset + product_.result_strides.offset(product_.pixel(row));
+    };
+    if (kBands % 2 == 0 && product_.gated) {
+      activate_from<kBands / 2>();
+      for_each_vector<kBands / 2>([&](int row, int band) {
+#pragma unroll
+        for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) *= at(row, band + kBands / 2, i);
+      });
+      store_rows<kBands / 2>(result_row);
+    } else {
+      activate_from<0>();
+      store_rows<kBands>(result_row);
+    }
+  }
+
+ private:
+  static constexpr int kRows = 2 * kBlocks;
+  static constexpr int kBands = kColumns / kBandColumns;
+
+  __device__ __forceinline__ float& at(int row, int band, int column) {
+    return values[row / 2][16 * band + 4 * (column / 2) + 2 * (row % 2) + column % 2];
+  }
+
+  __device__ __forceinline__ Index row_index(int row) const { return first_row_ + row / 2 * kBlockStride + row % 2 * 8; }
+
+  // Loads past the edge repeat the last vector: with no branch between them, many are in flight at once.
+  __device__ __forceinline__ Index column_to_load(int band) const {
+    return min(first_column_ + band * kBandColumns, end_column_ - kThreadColumns);
+  }
+
+  template <int kBandCount, class Visitor>
+  __device__ __forceinline__ static void for_each_vector(Visitor visitor) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+#pragma unroll
+      for (int band = 0; band < kBandCount; ++band) visitor(row, band);
+    }
+  }
+
+  __device__ __forceinline__ static void load_columns(const T* address, float (&to)[kThreadColumns]) {
+    using Lanes = float[kVectorLanes<T>];
+#pragma unroll
+    for (int i = 0; i < kThreadColumns; i += kVectorLanes<T>) load_floats(address + i, reinterpret_cast<Lanes&>(to[i]));
+  }
+
+  __device__ __forceinline__ void start_from_bias() {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      const bool is_gate = band >= kBands / 2 && product_.gated;
+      const Index column = is_gate ? end_column_ + column_to_load(band - kBands / 2) : column_to_load(band);
+      float bias[kThreadColumns];
+      load_columns(static_cast<const T*>(part_.bias) + column, bias);
+#pragma unroll
+      for (int i = 0; i < kRows * kThreadColumns; ++i) at(i / kThreadColumns, band, i % kThreadColumns) = bias[i % kThreadColumns];
+    }
+  }
+
+  __device__ __forceinline__ void add_rows(const T* base, const PixelStrides& strides) {
+    const T* rows[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) rows[row] = base + strides.offset(product_.pixel(min(row_index(row), end_row_ - 1)));
+    for_each_vector<kBands>([&](int row, int band) {
+      float addend[kThreadColumns];
+      load_columns(rows[row] + column_to_load(band), addend);
+#pragma unroll
+      for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) += addend[i];
+    });
+  }
+
+  template <int kFirstBand>
+  __device__ __forceinline__ void activate_from() {
+    const auto apply = [&](auto function) {
+      for_each_vector<kBands - kFirstBand>([&](int row, int band) {
+#pragma unroll
+        for (int i = 0; i < kThreadColumns; ++i) at(row, kFirstBand + band, i) = function(at(row, kFirstBand + band, i));
+      });
+    };
+    if (product_.activation == Activation::kRelu) {
+      apply([](float x) { return relu(x); });
+    } else if (product_.activation != Activation::kNone) {
+      apply(SigmoidActivation::of(product_.activation));
+    }
+  }
+
+  template <int kBandCount, class RowAddress>
+  __device__ __forceinline__ void store_rows(RowAddress row_address) {
+    constexpr int kLanes = kVectorBytes / sizeof(*row_address(0));
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (row_index(row) >= end_row_) continue;
+      auto* address = row_address(row_index(row)) + first_column_;
+#pragma unroll
+      for (int column = 0; column < kBandCount * kThreadColumns; column += kLanes) {
+        const int band = column / kThreadColumns;
+        float vector[kLanes];
+#pragma unroll
+        for (int i = 0; i < kLanes; ++i) vector[i] = at(row, band, column % kThreadColumns + i);
+        if (first_column_ + band * kBandColumns < end_column_) {
+          store_floats(address + band * kBandColumns + column % kThreadColumns, vector);
+        }
+      }
+    }
+  }
+
+  const Product& product_;
+  const Part& part_;
+  int split_;
+  Index first_row_, end_row_, first_column_, end_column_;
+};
+
+}  // namespace headrace::cuda

@@ -23,7 +23,7 @@ class StageRing {
   static constexpr int kSharedBytes = kTileAlignmentBytes + kStages * (kStageBytes + 2 * Barrier::kBytes);
 
   __device__ __forceinline__ explicit StageRing(const void* shared)
-      : base_((shared_address(shared) + kTileAlignmentBytes - 1) & -kTileAlignmentBytes) {}
+      : base_((shared_address(shared) + kTileAlignmentBytes - 1) / kTileAlignmentBytes * kTileAlignmentBytes) {}
 
   // By one thread, before a barrier of the block or cluster. A stage is free once `readers` warps have left it.
   __device__ __forceinline__ void init(int readers) const {
@@ -57,29 +57,6 @@ class StageRing {
 
   uint32_t base_, stage_ = 0, parity_ = 0;
 };
-
-// Also in a kernel launched without clusters, where it is a barrier of the block.
-__device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::: "memory");
-}
-
-// Arrives at the barrier of the same address in block `rank` of the cluster.
-__device__ __forceinline__ void arrive_in_block(Barrier barrier, uint32_t rank) {
-  asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
-      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier.address),
-      "r"(rank)
-      : "memory");
-}
-
-// As load_box, to the same address and barrier in both blocks of a cluster of two.
-__device__ __forceinline__ void load_box_for_pair(uint32_t to_shared, const CUtensorMap& map, Barrier arrived, const int (&at)[5]) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%3,%4,%5,%6,%7}], [%2], %8;" ::"r"(to_shared),
-      "l"(&map), "r"(arrived.address), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "h"(uint16_t{3})
-      : "memory");
-}
 
 // Into L2, which later writes keep up to date: this may come before wait_for_previous_kernel.
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, const int (&at)[5]) {

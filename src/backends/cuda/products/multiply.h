@@ -18,8 +18,8 @@ struct TileShape {
   bool operator==(const TileShape&) const = default;
 };
 
-constexpr TileShape kSm80Tile{.rows = 128, .columns = 128, .step_bytes = 64};
-constexpr std::array kSm90Tiles{
+inline constexpr TileShape kSm80Tile{.rows = 128, .columns = 128, .step_bytes = 64};
+inline constexpr std::array kSm90Tiles{
     TileShape{128, 64},
     TileShape{128, 160},
     TileShape{.rows = 128, .columns = 128, .alternates = true},

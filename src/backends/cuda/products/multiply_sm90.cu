@@ -97,7 +97,7 @@ struct Multiplier {
         if (!operands.paired) {
           load_box(ring.address() + offset, operands.weights[tile.part], ring.filled(), at);
         } else if ((step ^ blockIdx.x) % 2 == 0) {
-          load_box_for_pair(ring.address() + offset, operands.weights[tile.part], ring.filled(), at);
+          load_box<2>(ring.address() + offset, operands.weights[tile.part], ring.filled(), at);
         }
       });
       channel += kStepDepth;
@@ -130,7 +130,7 @@ struct Multiplier {
     if (!operands.paired) {
       if (lane == 0) freed.arrive();
     } else if (lane < 2) {
-      arrive_in_block(freed, lane);
+      freed.arrive_in_block(lane);
     }
   }
 
@@ -187,7 +187,7 @@ struct Multiplier {
 
   __device__ __forceinline__ static void pin(Sums& sums) {
 #pragma unroll
-    for (auto& block : sums.values) pin_registers(block);
+    for (int block = 0; block < kBlocks; ++block) pin_registers(sums.values[block]);
   }
 };
 
@@ -250,6 +250,7 @@ Operands map_operands(const Product& product, const TileShape& shape, bool paire
                                               {{product.depth(), 1, step_depth}, {2, stride, 2}, {4, 8 * stride, 4}, {4, 2 * stride, 4},
                                                {ceil_div(part.columns, kBandColumns), kBandColumns * stride, box_bands}},
                                               kStepBytes, kRounding);
+    if (getenv("X_PLAIN")) operands.weights[index] = make_tensor_map(product.dtype, part.weight, {{product.depth(), 1, step_depth}, {32, stride, 32}, {}, {}, {ceil_div(part.columns, kBandColumns), kBandColumns * stride, box_bands}}, kStepBytes, kRounding);
   }
   return operands;
 }

@@ -64,8 +64,8 @@ struct DriverAxes {
 
 }  // namespace
 
-CUtensorMap make_tensor_map(DType dtype, const void* base, std::initializer_list<TensorMapAxis> axes,
-                            int swizzle_bytes, Rounding rounding) {
+CUtensorMap make_tensor_map(DType dtype, const void* base, std::initializer_list<TensorMapAxis> axes, int swizzle_bytes,
+                            Rounding rounding) {
   static const auto encode =
       reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(driver_function("cuTensorMapEncodeTiled"));
   const DriverAxes given(dtype, axes);

@@ -24,8 +24,8 @@ enum class Rounding : uint8_t { kNone, kFloat32ToTf32 };
 // `axes` (2 to 5) start with the innermost, and `base` is aligned to 16 bytes. A box lands in shared memory as dense
 // rows. With `swizzle_bytes` of 32, 64 or 128 they are swizzled and must be that long; with 0 they are not.
 // Only fills in the result, in well under a microsecond, so it can be called on every launch.
-CUtensorMap make_tensor_map(DType dtype, const void* base, std::initializer_list<TensorMapAxis> axes,
-                            int swizzle_bytes, Rounding rounding = Rounding::kNone);
+CUtensorMap make_tensor_map(DType dtype, const void* base, std::initializer_list<TensorMapAxis> axes, int swizzle_bytes,
+                            Rounding rounding = Rounding::kNone);
 
 // Where the first and last windows start on one axis, relative to its first and last pixel: from -128 to 127.
 struct WindowCorners {

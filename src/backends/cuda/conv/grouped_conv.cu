@@ -11,7 +11,7 @@ namespace {
 constexpr int kThreads = 256;
 
 struct Groups {
-  int64_t channels, columns;  // Of each.
+  int64_t channels, columns;    // Of each.
   PixelStrides weight_strides;  // Of columns and taps.
   int64_t weight_channel_stride;
 };

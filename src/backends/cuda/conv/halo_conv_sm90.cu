@@ -56,9 +56,12 @@ struct Work {
 // The grid is patches, column tiles and splits.
 __device__ __forceinline__ Work locate_work(const Product& product, const Patches& patches) {
   const int patch = blockIdx.x, split = blockIdx.z;
-  return {static_cast<int>(blockIdx.y) * kTileColumns, patch % patches.across * kPatchWidth,
-          patch / patches.across % patches.down * patches.height, patch / patches.across / patches.down * patches.images,
-          product.tiling.first_step(split), product.tiling.first_step(split + 1)};
+  return {static_cast<int>(blockIdx.y) * kTileColumns,
+          patch % patches.across * kPatchWidth,
+          patch / patches.across % patches.down * patches.height,
+          patch / patches.across / patches.down * patches.images,
+          product.tiling.first_step(split),
+          product.tiling.first_step(split + 1)};
 }
 
 template <int kLines, class Ring>
@@ -82,7 +85,8 @@ __device__ __forceinline__ void load_tap_fragments(uint32_t (&fragments)[kTaps][
     const uint32_t first = address + i % 2 * 8 * kWeightRowBytes + i / 2 * kPlaneChannels * kTaps * 2;
     uint32_t words[kTaps];
 #pragma unroll
-    for (int j = 0; j < kTaps; ++j) asm volatile("ld.shared.b32 %0, [%1];" : "=r"(words[j]) : "r"(first + 4 * j) : "memory");
+    for (int j = 0; j < kTaps; ++j)
+      asm volatile("ld.shared.b32 %0, [%1];" : "=r"(words[j]) : "r"(first + 4 * j) : "memory");
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
       fragments[tap][i] = __byte_perm(words[tap / 2], words[(tap + kTaps) / 2], tap % 2 == 0 ? 0x7610 : 0x5432);
@@ -105,7 +109,8 @@ __device__ __forceinline__ void store_partials(const Product& product, const Pat
     float* pixel = split + ((image * height + y) * width + x) * product.partial_columns;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (x + i % 2 < width && column + i / 2 * 8 < columns) pixel[i % 2 * product.partial_columns + i / 2 * 8] = sums[4 * line + i];
+      if (x + i % 2 < width && column + i / 2 * 8 < columns)
+        pixel[i % 2 * product.partial_columns + i / 2 * 8] = sums[4 * line + i];
     }
   }
 }
@@ -138,7 +143,9 @@ __global__ void __launch_bounds__(kSpecialisedThreads, 1)
       uint32_t fragments[kTaps][4];
       load_tap_fragments(fragments, ring.address() + tile_column * kWeightRowBytes + lane % 4 * kTaps * 4);
       // With no swizzle, the descriptor's two distances are those between planes and between lines.
-      const MatrixDescriptor patch{((ring.address() + kWeightBytes) & 0x3ffffU) >> 4 | (PatchMemory<kLines>::kPlaneBytes >> 4) << 16, kLineBytes >> 4};
+      const MatrixDescriptor patch{
+          ((ring.address() + kWeightBytes) & 0x3ffffU) >> 4 | (PatchMemory<kLines>::kPlaneBytes >> 4) << 16,
+          kLineBytes >> 4};
 #pragma unroll
       for (auto& fragment : fragments) pin_registers(fragment);
       pin_registers(sums);
@@ -177,7 +184,9 @@ class HaloConv final : public Kernel {
     const Product product = bind(product_, spec_, launch);
     dispatch_half(product.dtype, [&](auto element) {
       using T = decltype(element);
-      (patches_.images * patches_.height == 16 ? launch_lines<T, 16> : launch_lines<T, 32>)(product, map_operands(product), stream_of(launch.queue));
+      (patches_.images * patches_.height == 16 ? launch_lines<T, 16> : launch_lines<T, 32>)(product,
+                                                                                            map_operands(product),
+                                                                                            stream_of(launch.queue));
     });
     launch_finish(product, stream_of(launch.queue));
   }
@@ -194,10 +203,15 @@ class HaloConv final : public Kernel {
     const PixelStrides& strides = product.x_strides;
     const Part& part = product.parts[0];
     return {make_tensor_map(product.dtype, product.x,
-                            {{product.channels, 1, kPlaneChannels}, {product.width.input, strides.x, kHaloWidth},
-                             {product.images, strides.image, patches_.images}, {product.height.input, strides.y, patches_.height + 2}}, 0),
+                            {{product.channels, 1, kPlaneChannels},
+                             {product.width.input, strides.x, kHaloWidth},
+                             {product.images, strides.image, patches_.images},
+                             {product.height.input, strides.y, patches_.height + 2}},
+                            0),
             make_tensor_map(product.dtype, part.weight,
-                            {{product.depth(), 1, kWeightRowElements}, {part.columns, spec_.parts[0].weight.layout.strides[0], kTileColumns}}, 0),
+                            {{product.depth(), 1, kWeightRowElements},
+                             {part.columns, spec_.parts[0].weight.layout.strides[0], kTileColumns}},
+                            0),
             patches_};
   }
 
@@ -214,7 +228,8 @@ bool suits_halo(const ProductSpec& spec) {
   constexpr Size2d kOnes{1, 1};
   return size_bytes(spec.x.dtype) == 2 && !spec.upsample && is_row_major_3x3(weight) && spec.x.has_vector_rows() &&
          spec.stride == kOnes && spec.dilation == kOnes && spec.pad_before == kOnes &&
-         spec.result.elements() / weight.shape[0] <= kMaxPixels && std::max(weight.shape[0], weight.shape[3]) <= kMaxChannels;
+         spec.result.elements() / weight.shape[0] <= kMaxPixels &&
+         std::max(weight.shape[0], weight.shape[3]) <= kMaxChannels;
 }
 
 HaloSchedule schedule_patches(const Product& product, int lines, int images, int sm_count) {
@@ -227,7 +242,8 @@ HaloSchedule schedule_patches(const Product& product, int lines, int images, int
   HaloSchedule best{.clocks = INFINITY};
   for (; tiling.splits <= std::min<int64_t>(tiling.steps, ceil_div(2 * sm_count, tiling.tiles())); ++tiling.splits) {
     const double block_clocks = 3000 + ceil_div(tiling.steps, tiling.splits) * (150 + 72.0 * lines);
-    const double clocks = ceil_div(tiling.tiles() * tiling.splits, sm_count) * block_clocks + finish_clocks(product, tiling.splits);
+    const double clocks =
+        ceil_div(tiling.tiles() * tiling.splits, sm_count) * block_clocks + finish_clocks(product, tiling.splits);
     if (clocks < best.clocks) best = {patches, tiling, clocks};
   }
   return best;
@@ -247,7 +263,10 @@ std::unique_ptr<Kernel> try_halo_conv(const ProductSpec& spec, const DeviceInfo&
       if (schedule.clocks < best.clocks) best = schedule;
     }
   }
-  if (x_lines > 0) { best.tiling.splits = atoi(getenv("X_SPLITS")); best.clocks = -1; }
+  if (x_lines > 0) {
+    best.tiling.splits = atoi(getenv("X_SPLITS"));
+    best.clocks = -1;
+  }
   if (best.clocks >= rival_clocks) return nullptr;
   return std::make_unique<HaloConv>(spec, product, best);
 }

@@ -23,20 +23,21 @@ __global__ void __launch_bounds__(kThreads) finish(const __grid_constant__ Produ
   begin_kernel();
   if (row >= product.rows) return;
   const float* partials = product.partials + row * product.partial_columns + part.first_partial_column;
-  finish_columns<T, kLanes>(product, part, pixel, (index - row * row_vectors) * kLanes, [&](int64_t column, float(&sums)[kLanes]) {
-    // Loads in batches, so that their latencies overlap.
-    constexpr int kBatch = 4;
-    for (int first = 0; first < product.tiling.splits; first += kBatch) {
-      float addends[kBatch][kLanes] = {};
+  finish_columns<T, kLanes>(
+      product, part, pixel, (index - row * row_vectors) * kLanes, [&](int64_t column, float(&sums)[kLanes]) {
+        // Loads in batches, so that their latencies overlap.
+        constexpr int kBatch = 4;
+        for (int first = 0; first < product.tiling.splits; first += kBatch) {
+          float addends[kBatch][kLanes] = {};
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i >= product.tiling.splits) continue;
-        load_floats(partials + (first + i) * product.rows * product.partial_columns + column, addends[i]);
-      }
+          for (int i = 0; i < kBatch; ++i) {
+            if (first + i >= product.tiling.splits) continue;
+            load_floats(partials + (first + i) * product.rows * product.partial_columns + column, addends[i]);
+          }
 #pragma unroll
-      for (int i = 0; i < kBatch * kLanes; ++i) sums[i % kLanes] += addends[i / kLanes][i % kLanes];
-    }
-  });
+          for (int i = 0; i < kBatch * kLanes; ++i) sums[i % kLanes] += addends[i / kLanes][i % kLanes];
+        }
+      });
 }
 
 }  // namespace

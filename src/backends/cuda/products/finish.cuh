@@ -37,7 +37,8 @@ __device__ __forceinline__ void finish_columns(const Product& product, const Par
   }
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) values[i] += residual[i];
-  store_floats(static_cast<T*>(product.result) + part.result_offset + product.result_strides.offset(pixel) + column, values);
+  store_floats(static_cast<T*>(product.result) + part.result_offset + product.result_strides.offset(pixel) + column,
+               values);
 }
 
 }  // namespace headrace::cuda

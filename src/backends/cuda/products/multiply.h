@@ -36,7 +36,8 @@ void launch_multiply_sm80(const Product& product, cudaStream_t stream);
 // Whether tensor maps can describe the product. Its weights must also be readable in whole bands.
 bool fits_sm90(const Product& product);
 // If `paired`, two blocks share each load of the weights, and the row tiles are even in number.
-void launch_multiply_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count, cudaStream_t stream);
+void launch_multiply_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count,
+                          cudaStream_t stream);
 
 // Adds up the partial sums, in a fixed order, and applies the epilogue.
 void launch_finish(const Product& product, cudaStream_t stream);

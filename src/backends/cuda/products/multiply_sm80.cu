@@ -32,7 +32,8 @@ __device__ __forceinline__ uint32_t vector_offset(int row, int vector) {
 template <class T>
 class StepLoader {
  public:
-  __device__ __forceinline__ StepLoader(const Product& product, const Tile& tile, int64_t slice, int64_t first_row, int64_t end_row)
+  __device__ __forceinline__ StepLoader(const Product& product, const Tile& tile, int64_t slice, int64_t first_row,
+                                        int64_t end_row)
       : product_(product), offset_(vector_offset(threadIdx.x / kRowVectors, threadIdx.x % kRowVectors)) {
     const Part& part = product.parts[tile.part];
     const int place = threadIdx.x / kRowVectors;
@@ -121,7 +122,8 @@ __device__ __forceinline__ void multiply_on_tensor_cores(WarpSums& sums, uint32_
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
       load_fragment<T>(a[i], rows + 16 * i * kStepBytes + vector_offset(lane % 16, vector + lane / 16));
-      load_fragment<T>(b[i], columns + 16 * i * kStepBytes + vector_offset(lane / 16 * 8 + lane % 8, vector + lane / 8 % 2));
+      load_fragment<T>(b[i],
+                       columns + 16 * i * kStepBytes + vector_offset(lane / 16 * 8 + lane % 8, vector + lane / 8 % 2));
     }
 #pragma unroll
     for (int j = 0; j < 2 * kBlocks; ++j) {
@@ -151,7 +153,8 @@ __device__ __forceinline__ void multiply_exactly(WarpSums& sums, const char* row
     }
 #pragma unroll
     for (int j = 0; j < kWarpRows / 4; ++j) {
-      const auto b = *reinterpret_cast<const float4*>(columns + (j / 2 * 8 + j % 2) * kStepBytes + vector_offset(lane % 4 * 2, vector));
+      const auto b = *reinterpret_cast<const float4*>(columns + (j / 2 * 8 + j % 2) * kStepBytes +
+                                                      vector_offset(lane % 4 * 2, vector));
 #pragma unroll
       for (int i = 0; i < 2 * kBlocks; ++i) {
         float& sum = sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];

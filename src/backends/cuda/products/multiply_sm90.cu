@@ -4,8 +4,8 @@
 // float32. The copy engine gathers a convolution's windows and supplies its padding. A 128x160 tile loads 58 bytes a
 // clock at the tensor cores' full rate, near what an SM can take from L2, so smaller tiles are bound by their loads.
 #include <algorithm>
-#include <limits>
 #include <cstdlib>
+#include <limits>
 
 #include "backends/cuda/products/hopper_products.cuh"
 #include "backends/cuda/products/multiply.h"
@@ -88,7 +88,8 @@ struct Multiplier {
       ring.filled().arrive_expecting(kRowsBytes + kColumnsBytes);
       if (operands.has_windows) {
         load_windows(ring.address(), operands.x, ring.filled(), {channel, x, y, image},
-                     tap_x * product.width.dilation + part.first_tap_x, tap_y * product.height.dilation + part.first_tap_y);
+                     tap_x * product.width.dilation + part.first_tap_x,
+                     tap_y * product.height.dilation + part.first_tap_y);
       } else {
         load_box(ring.address(), operands.x, ring.filled(), {channel, row});
       }
@@ -137,8 +138,10 @@ struct Multiplier {
   // Returns the barrier of the last stage, which wgmma is still reading.
   __device__ __forceinline__ Barrier multiply_tile(Sums& sums, int steps, int group_row) {
     Barrier previous{};
+    // A path around the loop would make the compiler move the sums while wgmma runs, and so wait after each one.
+    int step = 0;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring.advance()) {
+    do {
       const MatrixDescriptor rows = describe_matrix<kStepBytes>(ring.address() + group_row * kStepBytes);
       const MatrixDescriptor columns = describe_matrix<kStepBytes>(ring.address() + kRowsBytes);
       ring.wait_until_filled();
@@ -154,7 +157,8 @@ struct Multiplier {
       wait_for_wgmma<1>();
       if (step > 0) release(previous);
       previous = ring.freed();
-    }
+      ring.advance();
+    } while (++step < steps);
     return previous;
   }
 
@@ -231,14 +235,17 @@ Operands map_operands(const Product& product, const TileShape& shape, bool paire
   Operands operands{.has_windows = !row_stride, .paired = paired};
   operands.prefetches = getenv("X_PREFETCH") ? atoi(getenv("X_PREFETCH")) : 2;
   if (row_stride) {
-    operands.x = make_tensor_map(product.dtype, product.x, {channels, {product.rows, *row_stride, shape.rows}}, kStepBytes, kRounding);
+    operands.x = make_tensor_map(product.dtype, product.x, {channels, {product.rows, *row_stride, shape.rows}},
+                                 kStepBytes, kRounding);
   } else {
     const auto sliding = [](const WindowAxis& axis, int64_t stride) {
       return TensorMapAxis{.size = axis.input, .stride = stride, .step = static_cast<int>(axis.stride)};
     };
     operands.x = make_window_map(product.dtype, product.x,
-                                 {channels, sliding(product.width, product.x_strides.x),
-                                  sliding(product.height, product.x_strides.y), {product.images, product.x_strides.image}},
+                                 {channels,
+                                  sliding(product.width, product.x_strides.x),
+                                  sliding(product.height, product.x_strides.y),
+                                  {product.images, product.x_strides.image}},
                                  {corners(product.width), corners(product.height)}, shape.rows, kRounding);
   }
   const int box_bands = shape.columns / kBandColumns / (product.gates_in_tile() ? 2 : 1);
@@ -246,11 +253,23 @@ Operands map_operands(const Product& product, const TileShape& shape, bool paire
     const Part& part = product.parts[index];
     const int64_t stride = part.weight_stride;
     // The three middle axes put each band's rows in the order that TileSums asks for.
-    operands.weights[index] = make_tensor_map(product.dtype, part.weight,
-                                              {{product.depth(), 1, step_depth}, {2, stride, 2}, {4, 8 * stride, 4}, {4, 2 * stride, 4},
-                                               {ceil_div(part.columns, kBandColumns), kBandColumns * stride, box_bands}},
-                                              kStepBytes, kRounding);
-    if (getenv("X_PLAIN")) operands.weights[index] = make_tensor_map(product.dtype, part.weight, {{product.depth(), 1, step_depth}, {32, stride, 32}, {}, {}, {ceil_div(part.columns, kBandColumns), kBandColumns * stride, box_bands}}, kStepBytes, kRounding);
+    operands.weights[index] =
+        make_tensor_map(product.dtype, part.weight,
+                        {{product.depth(), 1, step_depth},
+                         {2, stride, 2},
+                         {4, 8 * stride, 4},
+                         {4, 2 * stride, 4},
+                         {ceil_div(part.columns, kBandColumns), kBandColumns * stride, box_bands}},
+                        kStepBytes, kRounding);
+    if (getenv("X_PLAIN"))
+      operands.weights[index] =
+          make_tensor_map(product.dtype, part.weight,
+                          {{product.depth(), 1, step_depth},
+                           {32, stride, 32},
+                           {},
+                           {},
+                           {ceil_div(part.columns, kBandColumns), kBandColumns * stride, box_bands}},
+                          kStepBytes, kRounding);
   }
   return operands;
 }
@@ -285,7 +304,8 @@ bool fits_sm90(const Product& product) {
          std::all_of(parts.begin(), parts.end(), [](const Part& part) { return part.columns <= kMaxExtent; });
 }
 
-void launch_multiply_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count, cudaStream_t stream) {
+void launch_multiply_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count,
+                          cudaStream_t stream) {
   const Entry entry = dispatch_float(product.dtype, [&](auto element) { return find_entry<decltype(element)>(shape); });
   const int cluster = paired ? 2 : 1;
   const int blocks = std::min(product.tiling.tiles() * product.tiling.splits, sm_count / cluster * cluster);

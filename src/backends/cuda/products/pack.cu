@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kThreads) pack(const Packing packing) {
   }
   if (outer >= packing.shape[0]) return;
   float values[kVectorLanes<T>];
-  gather_channels<T>(packing, offset + outer * packing.strides[0], index % packing.row_vectors * kVectorLanes<T>, values);
+  gather_channels<T>(packing, offset + outer * packing.strides[0], index % packing.row_vectors * kVectorLanes<T>,
+                     values);
   store_floats(static_cast<T*>(packing.to) + index * kVectorLanes<T>, values);
 }
 
@@ -67,7 +68,8 @@ __device__ __forceinline__ void load_taps(const Packing& packing, int64_t column
   }
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
-    gather_channels<T>(packing, offset + tap / 3 * packing.strides[1] + tap % 3 * packing.strides[2], channel, taps[tap]);
+    gather_channels<T>(packing, offset + tap / 3 * packing.strides[1] + tap % 3 * packing.strides[2], channel,
+                       taps[tap]);
   }
 }
 
@@ -110,7 +112,9 @@ __global__ void __launch_bounds__(kThreads) pack_3x3(const Packing packing) {
 void launch_packing(void (*kernel)(Packing), int vectors_per_thread, const Layout& layout, const void* from, void* to,
                     cudaStream_t stream) {
   Packing packing{.row_vectors = packed_channels(layout) * size_bytes(layout.dtype) / kVectorBytes,
-                  .is_row_major_3x3 = is_row_major_3x3(layout), .from = from, .to = to};
+                  .is_row_major_3x3 = is_row_major_3x3(layout),
+                  .from = from,
+                  .to = to};
   std::copy_n(layout.shape.begin(), 4, packing.shape);
   std::copy_n(layout.strides.begin(), 4, packing.strides);
   const int64_t threads = layout.elements() / layout.shape[3] * packing.row_vectors / vectors_per_thread;

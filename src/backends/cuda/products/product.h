@@ -21,7 +21,9 @@ struct WindowAxis {
 
   // Where the first tap of an output lies in the input.
   constexpr int64_t start(int64_t index) const { return index * stride - pad_before; }
-  constexpr bool holds(int64_t position) const { return static_cast<uint64_t>(position) < static_cast<uint64_t>(input); }
+  constexpr bool holds(int64_t position) const {
+    return static_cast<uint64_t>(position) < static_cast<uint64_t>(input);
+  }
   constexpr bool is_pointwise() const { return taps == 1 && stride == 1 && pad_before == 0 && input == output; }
 };
 
@@ -56,7 +58,9 @@ struct Tiling {
   int steps = 1, splits = 1;
 
   constexpr int tiles() const { return row_tiles * column_tiles; }
-  constexpr int first_step(int split) const { return split * (steps / splits) + (split < steps % splits ? split : steps % splits); }
+  constexpr int first_step(int split) const {
+    return split * (steps / splits) + (split < steps % splits ? split : steps % splits);
+  }
 };
 
 struct Product {

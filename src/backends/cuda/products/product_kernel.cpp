@@ -93,7 +93,8 @@ void ProductKernel::launch(const Launch& launch) const {
     const std::optional<int64_t>& offset = packed_weights_.at(part);
     if (!offset) continue;
     std::byte* packed = scratch + *offset;
-    (spec_.upsample ? launch_fold : launch_pack)(spec_.parts[part].weight.layout, product.parts[part].weight, packed, stream);
+    (spec_.upsample ? launch_fold : launch_pack)(spec_.parts[part].weight.layout, product.parts[part].weight, packed,
+                                                 stream);
     for (Part& phase : std::span(&product.parts[part], spec_.upsample ? product.part_count : 1)) {
       phase.weight = packed;
       packed += product.depth() * size_bytes(product.dtype);

@@ -50,7 +50,8 @@ std::optional<Source> source_at(const KernelSpec& spec, size_t position) {
 PixelStrides pixel_strides(const Layout& images) { return {images.strides[0], images.strides[1], images.strides[2]}; }
 
 Product describe(const ProductSpec& spec) {
-  Product product{.dtype = spec.x.dtype, .activation = spec.activation, .gated = spec.gated, .allow_tf32 = spec.allow_tf32};
+  Product product{
+      .dtype = spec.x.dtype, .activation = spec.activation, .gated = spec.gated, .allow_tf32 = spec.allow_tf32};
   product.height = window_axis(spec, 0);
   product.width = window_axis(spec, 1);
   product.images = spec.x.shape[0];

@@ -23,7 +23,9 @@ PartSpec linear_part(const KernelSpec& spec, size_t weight_position, size_t bias
 }
 
 ProductSpec matrix_product(std::string_view op_name, const KernelSpec& spec, bool allow_tf32) {
-  return {.op_name = op_name, .x = as_line_of_pixels(spec.operands[0].value()), .result = as_line_of_pixels(spec.result),
+  return {.op_name = op_name,
+          .x = as_line_of_pixels(spec.operands[0].value()),
+          .result = as_line_of_pixels(spec.result),
           .allow_tf32 = allow_tf32};
 }
 
@@ -75,9 +77,13 @@ std::unique_ptr<Kernel> prepare(const MatMul& op, const KernelSpec& spec, const 
   Layout weight = spec.operands[MatMul::kB].value();
   std::swap(weight.shape[2], weight.shape[3]);
   std::swap(weight.strides[2], weight.strides[3]);
-  return std::make_unique<ProductKernel>(ProductSpec{.op_name = MatMul::kName, .x = spec.operands[MatMul::kA].value(),
-                                                     .result = spec.result, .parts = {{{MatMul::kB, std::move(weight)}}},
-                                                     .allow_tf32 = op.allow_tf32, .batched = true}, device);
+  return std::make_unique<ProductKernel>(ProductSpec{.op_name = MatMul::kName,
+                                                     .x = spec.operands[MatMul::kA].value(),
+                                                     .result = spec.result,
+                                                     .parts = {{{MatMul::kB, std::move(weight)}}},
+                                                     .allow_tf32 = op.allow_tf32,
+                                                     .batched = true},
+                                         device);
 }
 
 }  // namespace headrace::cuda

@@ -31,7 +31,8 @@ double estimate_clocks(const Product& product, const Schedule& schedule, const T
   double step = std::max(area / 32, (shape.rows + shape.columns) * 128 / 50.0);
   if (!schedule.is_sm90()) step = product.is_exact() ? 3000 : 500;
   const double ends = 1000 + area / 10;
-  const double tiles = shape.alternates ? waves * std::max(steps * step, ends) + 1.3 * ends : waves * (steps * step + ends);
+  const double tiles =
+      shape.alternates ? waves * std::max(steps * step, ends) + 1.3 * ends : waves * (steps * step + ends);
   return tiles + (schedule.has_partials ? finish_clocks(product, schedule.splits) : 0);
 }
 
@@ -49,11 +50,13 @@ Schedule choose_schedule(const Product& product, bool on_sm90, bool needs_partia
     return {t < 0 ? kSm80Tile : kSm90Tiles[t], splits, atoi(getenv("X_PAIR")) != 0, needs_partials || splits > 1};
   }
   Schedule best{.clocks = std::numeric_limits<double>::infinity()};
-  for (const TileShape& shape : on_sm90 ? std::span(kSm90Tiles.data(), product.dtype == DType::kFloat16 ? 5 : 3) : std::span(&kSm80Tile, 1)) {
+  for (const TileShape& shape :
+       on_sm90 ? std::span(kSm90Tiles.data(), product.dtype == DType::kFloat16 ? 5 : 3) : std::span(&kSm80Tile, 1)) {
     Schedule schedule{.shape = shape};
     const Tiling tiling = tile(product, schedule);
     // Splitting only serves to occupy idle SMs.
-    const int64_t most_splits = std::min<int64_t>({kMaxSplits, tiling.steps, ceil_div(int64_t{2} * sm_count, product.slices * tiling.tiles())});
+    const int64_t most_splits =
+        std::min<int64_t>({kMaxSplits, tiling.steps, ceil_div(int64_t{2} * sm_count, product.slices * tiling.tiles())});
     for (; schedule.splits <= most_splits; ++schedule.splits) {
       schedule.has_partials = needs_partials || schedule.splits > 1;
       if (product.gated && !schedule.has_partials && !shape.can_gate()) continue;

@@ -1,4 +1,5 @@
-// The rule that cuts a Product into tiles: of a few shapes and splits of the depth, the one with the least estimated time.
+// The rule that cuts a Product into tiles: of a few shapes and splits of the depth, the one with the least estimated
+// time.
 #pragma once
 
 #include "backends/cuda/products/multiply.h"

@@ -46,7 +46,8 @@ struct SigmoidActivation {
 
   __device__ __forceinline__ static SigmoidActivation of(Activation activation) {
     if (activation == Activation::kGeluTanh) return {1.5957691216F, 0.0713548163F};
-    if (activation == Activation::kGelu) return {1.59570405F, 7.28786465e-2F, -2.28672234e-4F, -6.38651472e-5F, 2.34669515e-6F};
+    if (activation == Activation::kGelu)
+      return {1.59570405F, 7.28786465e-2F, -2.28672234e-4F, -6.38651472e-5F, 2.34669515e-6F};
     return {};
   }
 
@@ -96,11 +97,13 @@ class TileSums {
   __device__ __forceinline__ void store() {
     if (product_.partials) {
       float* partials = product_.partials + part_.first_partial_column;
-      store_rows<kBands>([&](Index row) { return partials + (split_ * product_.rows + row) * product_.partial_columns; });
+      store_rows<kBands>(
+          [&](Index row) { return partials + (split_ * product_.rows + row) * product_.partial_columns; });
       return;
     }
     const auto result_row = [&](Index row) {
-      return static_cast<T*>(product_.result) + part_.result_offset + product_.result_strides.offset(product_.pixel(row));
+      return static_cast<T*>(product_.result) + part_.result_offset +
+             product_.result_strides.offset(product_.pixel(row));
     };
     if (kBands % 2 == 0 && product_.gated) {
       activate_from<kBands / 2>();
@@ -123,7 +126,9 @@ class TileSums {
     return values[row / 2][16 * band + 4 * (column / 2) + 2 * (row % 2) + column % 2];
   }
 
-  __device__ __forceinline__ Index row_index(int row) const { return first_row_ + row / 2 * kBlockStride + row % 2 * 8; }
+  __device__ __forceinline__ Index row_index(int row) const {
+    return first_row_ + row / 2 * kBlockStride + row % 2 * 8;
+  }
 
   // Loads past the edge repeat the last vector: with no branch between them, many are in flight at once.
   __device__ __forceinline__ Index column_to_load(int band) const {
@@ -153,14 +158,16 @@ class TileSums {
       float bias[kThreadColumns];
       load_columns(static_cast<const T*>(part_.bias) + column, bias);
 #pragma unroll
-      for (int i = 0; i < kRows * kThreadColumns; ++i) at(i / kThreadColumns, band, i % kThreadColumns) = bias[i % kThreadColumns];
+      for (int i = 0; i < kRows * kThreadColumns; ++i)
+        at(i / kThreadColumns, band, i % kThreadColumns) = bias[i % kThreadColumns];
     }
   }
 
   __device__ __forceinline__ void add_rows(const T* base, const PixelStrides& strides) {
     const T* rows[kRows];
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) rows[row] = base + strides.offset(product_.pixel(min(row_index(row), end_row_ - 1)));
+    for (int row = 0; row < kRows; ++row)
+      rows[row] = base + strides.offset(product_.pixel(min(row_index(row), end_row_ - 1)));
     for_each_vector<kBands>([&](int row, int band) {
       float addend[kThreadColumns];
       load_columns(rows[row] + column_to_load(band), addend);
@@ -174,7 +181,8 @@ class TileSums {
     const auto apply = [&](auto function) {
       for_each_vector<kBands - kFirstBand>([&](int row, int band) {
 #pragma unroll
-        for (int i = 0; i < kThreadColumns; ++i) at(row, kFirstBand + band, i) = function(at(row, kFirstBand + band, i));
+        for (int i = 0; i < kThreadColumns; ++i)
+          at(row, kFirstBand + band, i) = function(at(row, kFirstBand + band, i));
       });
     };
     if (product_.activation == Activation::kRelu) {

@@ -1,5 +1,4 @@
 # The system's copy of each library where it is new enough, and otherwise a pinned release, built here.
-# Either way, find_package finds it from then on.
 include(FetchContent)
 
 function(provide_library name repository version tag)

@@ -1,5 +1,3 @@
-find_package(GTest REQUIRED)
-
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(headrace_test_support STATIC ${support_sources})
 target_include_directories(headrace_test_support PUBLIC .)

@@ -1,4 +1,3 @@
-find_package(hwy 1.0.3 REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS *.cpp)

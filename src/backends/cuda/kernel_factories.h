@@ -28,6 +28,6 @@ struct IndexFault {
   int64_t entries = 0;  // Zero while there is no fault.
 };
 
-std::unique_ptr<Kernel> prepare(const Gather& op, const KernelSpec& spec, const DeviceInfo& device, IndexFault* fault);
+std::unique_ptr<Kernel> prepare(const Gather& op, const KernelSpec& spec, IndexFault* fault);
 
 }  // namespace headrace::cuda

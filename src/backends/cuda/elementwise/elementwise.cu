@@ -1,0 +1,230 @@
+// Runs any elementwise program in one pass, on operands of any dtypes and strides, in float32 or int64.
+//
+// A thread takes a run of neighbouring elements, which shares the cost of decoding among them. The program's registers
+// are chosen at run time, which machine registers cannot be, so they live in shared memory. That moves about ten times
+// as fast as device memory, so short programs stay memory-bound: each operand read once and the result written once.
+#include "backends/cuda/ampere.cuh"
+#include "backends/cuda/elementwise/interpret.cuh"
+#include "backends/cuda/indexing.cuh"
+#include "backends/cuda/kernel_factories.h"
+#include "backends/cuda/lambda_kernel.h"
+
+namespace headrace::cuda {
+namespace {
+
+// With these, the longest program's registers fit the 99 KiB that the smallest supported GPUs give a block.
+constexpr int kThreads = 128;
+constexpr int kRegisterBytes = 2 * kVectorBytes;
+
+template <class Register>
+constexpr int kRunLength = kRegisterBytes / sizeof(Register);
+
+struct Access {
+  AxisValues run_strides;
+  int64_t element_stride;
+  DType dtype;
+  bool vectors;  // A compute float in the float domain, and each whole run is contiguous and aligned.
+};
+
+struct Program {
+  IndexSpace runs;
+  int64_t row_length;
+  int operand_count, instruction_count;
+  Access operands[Elementwise::kMaxOperands], result;
+  Instruction instructions[Elementwise::kMaxInstructions];
+  const void* operand_addresses[Elementwise::kMaxOperands];
+  void* result_address;
+};
+
+// This thread's registers. Each is two vectors, interleaved with the other threads' so that no banks conflict.
+template <class Register>
+struct RegisterFile {
+  using Values = Register[kRunLength<Register>];
+  uint4* first;
+
+  __device__ uint4& vector(int index, int half) const { return first[(2 * index + half) * kThreads]; }
+
+  __device__ void read(int index, Values& values) const {
+    const uint4 bits[] = {vector(index, 0), vector(index, 1)};
+    memcpy(values, bits, sizeof bits);
+  }
+
+  __device__ void write(int index, const Values& values) const {
+    uint4 bits[2];
+    memcpy(bits, values, sizeof bits);
+    vector(index, 0) = bits[0];
+    vector(index, 1) = bits[1];
+  }
+};
+
+template <class Visitor>
+__device__ __forceinline__ void visit_dtype(DType dtype, Visitor visitor) {
+  switch (dtype) {
+    case DType::kFloat32: return visitor(float{});
+    case DType::kFloat16: return visitor(__half{});
+    case DType::kBFloat16: return visitor(__nv_bfloat16{});
+    case DType::kFloat64: return visitor(double{});
+    case DType::kInt64: return visitor(int64_t{});
+    case DType::kInt32: return visitor(int32_t{});
+    case DType::kBool: return visitor(bool{});
+  }
+}
+
+template <class To, class From>
+__device__ __forceinline__ To convert(From value) {
+  if constexpr (sizeof(From) == 2 || sizeof(To) == 2) {
+    return static_cast<To>(static_cast<float>(value));
+  } else {
+    return static_cast<To>(value);
+  }
+}
+
+template <class Register, int kLanes>
+__device__ __forceinline__ void load_elements(const Access& access, const void* base, int64_t offset, int count,
+                                              Register (&values)[kLanes]) {
+  visit_dtype(access.dtype, [&]<class T>(T) {
+    const T* from = static_cast<const T*>(base) + offset;
+    T loaded[kLanes];
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i, from += access.element_stride) loaded[i] = i < count ? *from : T{};
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) values[i] = convert<Register>(loaded[i]);
+  });
+}
+
+template <class Register, int kLanes>
+__device__ __forceinline__ void store_elements(const Access& access, void* base, int64_t offset, int count,
+                                               const Register (&values)[kLanes]) {
+  visit_dtype(access.dtype, [&]<class T>(T) {
+    T* to = static_cast<T*>(base) + offset;
+    if constexpr (std::is_same_v<Register, float> && (sizeof(T) == 2 || std::is_same_v<T, float>)) {
+      if (access.vectors && count == kLanes) {
+        using Part = float[kVectorLanes<T>];
+#pragma unroll
+        for (int i = 0; i < kLanes; i += kVectorLanes<T>) store_floats(to + i, reinterpret_cast<const Part&>(values[i]));
+        return;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i, to += access.element_stride) {
+      if (i < count) *to = convert<T>(values[i]);
+    }
+  });
+}
+
+// Vectors are copied as they are, so that all operands are in flight at once, and widened when all have arrived.
+template <class Register>
+__device__ __forceinline__ void load_operands(const Program& program, const AxisValues& place, int count,
+                                              const RegisterFile<Register>& file) {
+  const bool whole = count == kRunLength<Register>;
+  Register values[kRunLength<Register>];
+#pragma unroll 1
+  for (int i = 0; i < program.operand_count; ++i) {
+    const Access& access = program.operands[i];
+    const int64_t offset = program.runs.offset(place, access.run_strides);
+    if (access.vectors && whole) {
+      const bool wide = access.dtype == DType::kFloat32;
+      const auto* from = static_cast<const std::byte*>(program.operand_addresses[i]) + offset * (wide ? 4 : 2);
+      copy_async(shared_address(&file.vector(i, 0)), from);
+      if (wide) copy_async(shared_address(&file.vector(i, 1)), from + kVectorBytes);
+    } else {
+      load_elements(access, program.operand_addresses[i], offset, count, values);
+      file.write(i, values);
+    }
+  }
+  if constexpr (std::is_same_v<Register, float>) {
+    commit_copies();
+    wait_for_copies<0>();
+#pragma unroll 1
+    for (int i = 0; i < program.operand_count; ++i) {
+      const Access& access = program.operands[i];
+      if (!access.vectors || !whole || access.dtype == DType::kFloat32) continue;
+      const uint4 bits = file.vector(i, 0);
+      if (access.dtype == DType::kFloat16) {
+        Vector<__half>{{bits.x, bits.y, bits.z, bits.w}}.unpack(values);
+      } else {
+        Vector<__nv_bfloat16>{{bits.x, bits.y, bits.z, bits.w}}.unpack(values);
+      }
+      file.write(i, values);
+    }
+  }
+}
+
+template <class Register, int kLanes>
+__device__ __forceinline__ void execute(const Instruction& instruction, const RegisterFile<Register>& file,
+                                        Register (&values)[kLanes]) {
+  if (instruction.opcode == Opcode::kConstant) {
+    for (Register& value : values) value = static_cast<Register>(instruction.constant);
+    return;
+  }
+  Register second[kLanes] = {};
+  file.read(instruction.registers[0], values);
+  if (arity(instruction.opcode) > 1) file.read(instruction.registers[1], second);
+  if (instruction.opcode != Opcode::kSelect) return apply(instruction.opcode, values, second);
+  Register third[kLanes];
+  file.read(instruction.registers[2], third);
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) values[i] = values[i] != 0 ? second[i] : third[i];
+}
+
+template <class Register>
+__global__ void __launch_bounds__(kThreads, 8) elementwise(const __grid_constant__ Program program) {
+  extern __shared__ uint4 register_vectors[];
+  constexpr int kLanes = kRunLength<Register>;
+  const AxisValues place = program.runs.coordinates(thread_number());
+  const auto count = static_cast<int>(min(program.row_length - place.values[0] * kLanes, int64_t{kLanes}));
+  const RegisterFile<Register> file{register_vectors + threadIdx.x};
+  begin_kernel();
+  if (thread_number() >= program.runs.count()) return;
+
+  load_operands(program, place, count, file);
+  Register values[kLanes] = {};
+  if (program.instruction_count == 0) file.read(program.operand_count - 1, values);
+#pragma unroll 1
+  for (int i = 0; i < program.instruction_count; ++i) {
+    if (i > 0) file.write(program.operand_count + i - 1, values);
+    execute(program.instructions[i], file, values);
+  }
+  store_elements(program.result, program.result_address, program.runs.offset(place, program.result.run_strides), count, values);
+}
+
+Access describe(Layout layout, Domain domain, int64_t run_length) {
+  const int64_t element_stride = layout.strides.back();
+  // A short run at the end of a row is moved element by element anyway.
+  layout.shape.back() = run_length;
+  const bool vectors = domain == Domain::kFloat && is_compute_float(layout.dtype) && word_bytes(layout) == kVectorBytes;
+  layout.strides.back() *= run_length;
+  return {AxisValues::from(layout.strides), element_stride, layout.dtype, vectors};
+}
+
+}  // namespace
+
+std::unique_ptr<Kernel> prepare(const Elementwise& op, const KernelSpec& spec, const DeviceInfo& /*device*/) {
+  std::vector<Layout> layouts{spec.result};
+  for (const std::optional<Layout>& operand : spec.operands) layouts.push_back(*operand);
+  layouts = coalesce(layouts);
+  const bool floats = op.domain == Domain::kFloat;
+  const int64_t run_length = floats ? kRunLength<float> : kRunLength<int64_t>;
+  Shape runs = layouts[0].shape;
+  runs.back() = ceil_div(runs.back(), run_length);
+
+  Program program{.runs = IndexSpace(runs),
+                  .row_length = layouts[0].shape.back(),
+                  .operand_count = static_cast<int>(spec.operands.size()),
+                  .instruction_count = static_cast<int>(op.program.size()),
+                  .result = describe(layouts[0], op.domain, run_length)};
+  for (int i = 0; i < program.operand_count; ++i) program.operands[i] = describe(layouts[i + 1], op.domain, run_length);
+  std::copy(op.program.begin(), op.program.end(), program.instructions);
+  // The last instruction's result stays in machine registers.
+  const size_t shared_bytes = (program.operand_count + std::max(program.instruction_count - 1, 0)) * kRegisterBytes * kThreads;
+
+  const auto kernel = floats ? elementwise<float> : elementwise<int64_t>;
+  return make_kernel(program.result.vectors ? "elementwise_vectors" : "elementwise_strided", [=](const Launch& launch) {
+    Program bound = program;
+    std::copy(launch.operands.begin(), launch.operands.end(), bound.operand_addresses);
+    bound.result_address = launch.result;
+    launch_kernel(kernel, blocks_for(bound.runs.count(), kThreads), kThreads, shared_bytes, stream_of(launch.queue), bound);
+  });
+}
+
+}  // namespace headrace::cuda

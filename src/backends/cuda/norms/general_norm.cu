@@ -1,0 +1,64 @@
+// A norm, its weight, bias and activation, for any sizes and alignment; float32 statistics.
+// A team reads its group element by element three times: for the mean, for the variance about it, and to write.
+#include "backends/cuda/lambda_kernel.h"
+#include "backends/cuda/norms/norm_tensors.cuh"
+#include "backends/cuda/reductions/team.cuh"
+
+namespace headrace::cuda {
+namespace {
+
+constexpr int kElementsInThread = 8;
+
+template <class T>
+__global__ void __launch_bounds__(kTeamBlockThreads)
+    general_norm(NormProblem problem, Divisor groups, Divisor group_channels, int team_size, NormTensors<T> tensors) {
+  begin_kernel();
+  const Team team(team_size);
+  int64_t image = team.number();
+  const int64_t first_channel = groups.divide(image) * problem.group_channels;
+  // Teams past the last image still take part in the block's barriers.
+  const int64_t elements = image < problem.images ? problem.positions * problem.group_channels : 0;
+  const auto for_each_element = [&](auto visit) {
+#pragma unroll 2
+    for (int64_t i = team.member(); i < elements; i += team.size()) {
+      int64_t position = i;
+      const int64_t channel = first_channel + group_channels.divide(position);
+      visit(to_float(tensors.x[image * problem.x.image + position * problem.x.position + channel]), position, channel);
+    }
+  };
+  const auto count = static_cast<float>(elements);
+
+  float total = 0;
+  if (problem.centered) for_each_element([&](float x, int64_t, int64_t) { total += x; });
+  const float rough_mean = team.sum(total) / count;
+  // The differences sum to what rounding took from the first mean.
+  float differences = 0;
+  float squares = 0;
+  for_each_element([&](float x, int64_t, int64_t) {
+    differences += x - rough_mean;
+    squares += (x - rough_mean) * (x - rough_mean);
+  });
+  const float correction = problem.centered ? team.sum(differences) / count : 0;
+  const float scale = rsqrtf(relu(team.sum(squares) / count - correction * correction) + problem.epsilon);
+
+  for_each_element([&](float x, int64_t position, int64_t channel) {
+    const auto affine = Affine<T, 1>::load(tensors, channel);
+    const float y = (x - rough_mean - correction) * scale * to_float(affine.weight.words[0]) + to_float(affine.bias.words[0]);
+    tensors.result[image * problem.result.image + position * problem.result.position + channel] =
+        from_float<T>(activate(problem.activation, y));
+  });
+}
+
+}  // namespace
+
+std::unique_ptr<Kernel> prepare_general_norm(std::string_view name, DType dtype, const NormProblem& problem) {
+  const int team_size = team_size_for(problem.positions * problem.group_channels, kElementsInThread);
+  return dispatch_float(dtype, [&]<class T>(T) {
+    return make_kernel(name, [=](const Launch& launch) {
+      launch_teams(general_norm<T>, problem.images * problem.groups, team_size, launch.queue, problem, Divisor(problem.groups),
+                   Divisor(problem.group_channels), team_size, NormTensors<T>(launch));
+    });
+  });
+}
+
+}  // namespace headrace::cuda

@@ -1,0 +1,101 @@
+// The rule that tiles a group norm and chooses its kernel: one launch if the tiles fit on the chip, else two.
+#include <numeric>
+
+#include "backends/cuda/kernel_factories.h"
+#include "backends/cuda/norms/group_norm_resident.cuh"
+
+namespace headrace::cuda {
+namespace {
+
+// Narrower slabs would use only part of each memory sector, or of each DRAM burst when streaming.
+constexpr int64_t kLeastResidentSlabBytes = 64;
+constexpr int64_t kLeastStreamedSlabBytes = 256;
+// More than the kernels declare besides their tile.
+constexpr int64_t kOtherSharedBytes = 21 << 10;
+// A block takes less time over a tile this small than it would lose to a cluster's barrier or a second launch.
+constexpr int64_t kSmallTileBytes = 16 << 10;
+constexpr int64_t kStreamedBlocksOnSm = 2;
+
+struct WithinBlock {
+  __device__ static void announce() {}
+  __device__ static void await_peers() {}
+
+  template <class Strip, class Sums>
+  __device__ __forceinline__ static void find_scales(const GroupNormTiling& tiling, const Strip& strip, const Sums& sums, GroupScale* groups) {
+    merge_tile(tiling, strip, sums, [&](int group, const Moments& moments) {
+      if (threadIdx.x % kWarpSize == 0) groups[group] = GroupScale::of(moments, tiling.problem.epsilon);
+    });
+  }
+};
+
+bool vectors_touch_two_groups_at_most(int64_t group_channels, int64_t lanes) {
+  return group_channels + std::gcd(group_channels, lanes) >= lanes;
+}
+
+// The narrowest slab of at least `least_bytes`, or else the widest that a block can take. Its chunks are not yet set.
+std::optional<GroupNormTiling> cut_slabs(const NormProblem& problem, DType dtype, int64_t lanes, int64_t least_bytes) {
+  std::optional<GroupNormTiling> tiling;
+  for (int groups = 1; groups <= kMostSlabGroups; ++groups) {
+    const int64_t channels = groups * problem.group_channels;
+    if (problem.groups % groups != 0 || channels % lanes != 0 || channels / lanes > kMostTileThreads) continue;
+    tiling = {problem, static_cast<int>(problem.groups / groups), groups, static_cast<int>(channels / lanes)};
+    if (channels * size_bytes(dtype) >= least_bytes) break;
+  }
+  return tiling;
+}
+
+// At most that many, and none of them empty.
+GroupNormTiling cut_chunks(GroupNormTiling tiling, int64_t chunks) {
+  tiling.chunk_positions = ceil_div(tiling.problem.positions, chunks);
+  tiling.chunks = static_cast<int>(ceil_div(tiling.problem.positions, tiling.chunk_positions));
+  const int64_t steps = ceil_div(tiling.chunk_positions, kMostTileThreads / tiling.columns);
+  tiling.rows = static_cast<int>(ceil_div(tiling.chunk_positions, steps));
+  return tiling;
+}
+
+std::optional<GroupNormTiling> resident_tiling(const NormProblem& problem, DType dtype, const DeviceInfo& device) {
+  const auto slabs = cut_slabs(problem, dtype, kVectorBytes / size_bytes(dtype), kLeastResidentSlabBytes);
+  if (!slabs) return std::nullopt;
+  for (int chunks = 1; chunks <= (device.hopper ? kMostClusterBlocks : 1); chunks *= 2) {
+    const GroupNormTiling tiling = cut_chunks(*slabs, chunks);
+    const auto tile_bytes = static_cast<int64_t>(tiling.tile_bytes());
+    const bool fills_device = 2 * tiling.grid().x > device.sm_count;
+    if (tile_bytes + kOtherSharedBytes <= device.max_shared_bytes && (fills_device || tile_bytes <= kSmallTileBytes)) return tiling;
+  }
+  return std::nullopt;
+}
+
+std::optional<GroupNormTiling> streamed_tiling(const NormProblem& problem, DType dtype, int64_t lanes, const DeviceInfo& device) {
+  const auto slabs = cut_slabs(problem, dtype, lanes, kLeastStreamedSlabBytes);
+  if (!slabs) return std::nullopt;
+  // As many blocks as run at once, but no chunk so short that threads would idle.
+  const int64_t chunks = kStreamedBlocksOnSm * device.sm_count / (problem.images * slabs->slabs);
+  return cut_chunks(*slabs, std::clamp<int64_t>(chunks, 1, ceil_div(problem.positions * slabs->columns, kMostTileThreads)));
+}
+
+}  // namespace
+
+std::unique_ptr<Kernel> prepare(const GroupNorm& op, const KernelSpec& spec, const DeviceInfo& device) {
+  const Layout& x = *spec.operands[GroupNorm::kX];
+  const NormProblem problem{.images = x.shape[0],
+                            .positions = x.shape[1],
+                            .groups = op.groups,
+                            .group_channels = x.shape[2] / op.groups,
+                            .x = {x.strides[0], x.strides[1]},
+                            .result = {spec.result.strides[0], spec.result.strides[1]},
+                            .epsilon = op.epsilon,
+                            .centered = true,
+                            .activation = op.activation};
+  const int64_t lanes = kVectorBytes / size_bytes(x.dtype);
+  const bool vectors = all_have_vector_rows(spec) && vectors_touch_two_groups_at_most(problem.group_channels, lanes);
+  if (const auto tiling = vectors ? resident_tiling(problem, x.dtype, device) : std::nullopt) {
+    if (tiling->chunks > 1) return prepare_clustered_group_norm(x.dtype, *tiling);
+    return prepare_resident_group_norm<WithinBlock>("group_norm_block", x.dtype, *tiling);
+  }
+  if (const auto tiling = streamed_tiling(problem, x.dtype, vectors ? lanes : 1, device)) {
+    return prepare_streamed_group_norm(x.dtype, vectors, *tiling);
+  }
+  return prepare_general_norm("group_norm_general", x.dtype, problem);
+}
+
+}  // namespace headrace::cuda

@@ -47,11 +47,13 @@ class MappedArena final : public Arena {
     properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     properties_.location.id = device_index;
     size_t page_bytes = 0;
-    check_driver(HEADRACE_DRIVER_FUNCTION(cuMemGetAllocationGranularity)(&page_bytes, &properties_, CU_MEM_ALLOC_GRANULARITY_MINIMUM),
+    check_driver(HEADRACE_DRIVER_FUNCTION(cuMemGetAllocationGranularity)(&page_bytes, &properties_,
+                                                                         CU_MEM_ALLOC_GRANULARITY_MINIMUM),
                  "asking for the GPU's page size");
     page_bytes_ = static_cast<int64_t>(page_bytes);
     reserved_bytes_ = round_up(static_cast<int64_t>(memory_info().total_bytes), page_bytes_);
-    check_driver(HEADRACE_DRIVER_FUNCTION(cuMemAddressReserve)(&base_, reserved_bytes_, 0, 0, 0), "reserving addresses");
+    check_driver(HEADRACE_DRIVER_FUNCTION(cuMemAddressReserve)(&base_, reserved_bytes_, 0, 0, 0),
+                 "reserving addresses");
   }
 
   ~MappedArena() override {
@@ -177,7 +179,8 @@ bool can_map_pages(int device_index) {
   CUdevice device = 0;
   int supported = 0;
   check_driver(HEADRACE_DRIVER_FUNCTION(cuDeviceGet)(&device, device_index), "finding the GPU");
-  check_driver(HEADRACE_DRIVER_FUNCTION(cuDeviceGetAttribute)(&supported, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device),
+  check_driver(HEADRACE_DRIVER_FUNCTION(cuDeviceGetAttribute)(
+                   &supported, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device),
                "reading the GPU's attributes");
   return supported != 0;
 }

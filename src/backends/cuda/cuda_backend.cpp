@@ -13,6 +13,9 @@ namespace headrace {
 namespace cuda {
 namespace {
 
+// The products take any number. This many hold the 140 cross-attention keys and values of an SDXL step.
+constexpr int64_t kMostGroupedLinears = 160;
+
 using OwnedStream = Owned<cudaStream_t, cudaStreamDestroy>;
 using OwnedEvent = Owned<cudaEvent_t, cudaEventDestroy>;
 using OwnedGraph = Owned<cudaGraph_t, cudaGraphDestroy>;
@@ -77,7 +80,7 @@ class CudaBackend final : public Backend {
     return fmt::format("{} ({})", properties.name, device_.hopper ? "sm_90a" : "sm_80");
   }
 
-  Capabilities capabilities() const override { return {.records = true, .max_grouped_linears = 160}; }
+  Capabilities capabilities() const override { return {.records = true, .max_grouped_linears = kMostGroupedLinears}; }
 
   std::unique_ptr<Arena> make_arena() override { return make_device_arena(context_, device_.index); }
 

@@ -125,9 +125,13 @@ __device__ __forceinline__ float sigmoid(float x) {
 
 // Unlike fmaxf and fminf, these three pass NaN on.
 template <class T>
-__device__ __forceinline__ T max_or_nan(T a, T b) { return a > b || a != a ? a : b; }
+__device__ __forceinline__ T max_or_nan(T a, T b) {
+  return a > b || a != a ? a : b;
+}
 template <class T>
-__device__ __forceinline__ T min_or_nan(T a, T b) { return a < b || a != a ? a : b; }
+__device__ __forceinline__ T min_or_nan(T a, T b) {
+  return a < b || a != a ? a : b;
+}
 __device__ __forceinline__ float relu(float x) { return x < 0 ? 0.0F : x; }
 __device__ __forceinline__ float silu(float x) { return x * sigmoid(x); }
 __device__ __forceinline__ float gelu(float x) { return 0.5F * x * (1.0F + erff(0.7071067811865476F * x)); }

@@ -25,7 +25,8 @@ class LambdaKernel final : public Kernel {
 };
 
 // `name` must outlive the kernel, as a literal does.
-inline std::unique_ptr<Kernel> make_kernel(std::string_view name, LambdaKernel::Function function, int64_t scratch_bytes = 0) {
+inline std::unique_ptr<Kernel> make_kernel(std::string_view name, LambdaKernel::Function function,
+                                           int64_t scratch_bytes = 0) {
   return std::make_unique<LambdaKernel>(name, scratch_bytes, std::move(function));
 }
 

@@ -40,5 +40,23 @@ TEST_P(PastTwoBillionElements, Product) {
   check_periodic(Linear{}, {normal({25, 1280}), unit_weight({8, 1280}), normal({8}), kAbsent}, 0);
 }
 
+// Too much arithmetic for a CPU's test.
+class PastTwoBillionElementsOnCuda : public LargeTest {};
+HEADRACE_TEST_ON(PastTwoBillionElementsOnCuda, {"cuda"}, {DType::kFloat16});
+
+TEST_P(PastTwoBillionElementsOnCuda, Convolution) {
+  check_periodic(Conv2d{.pad_before = {1, 1}, .pad_after = {1, 1}},
+                 {normal({1, 3, 96, 64}), unit_weight({64, 64, 3, 3}), normal({64}), kAbsent, kAbsent}, 1);
+}
+
+TEST_P(PastTwoBillionElementsOnCuda, ProductWithALargeResult) {
+  check_periodic(Linear{}, {normal({25, 64}), unit_weight({1280, 64}), normal({1280}), kAbsent}, 0);
+}
+
+TEST_P(PastTwoBillionElementsOnCuda, Attention) {
+  const Shape keys{1, 77, 10, 64};
+  check_periodic(Attention{.scale = 0.125F}, {normal({1, 25, 10, 64}), normal(keys), normal(keys), kAbsent}, 1);
+}
+
 }  // namespace
 }  // namespace headrace::testing

@@ -101,7 +101,8 @@ __device__ __forceinline__ void store_elements(const Access& access, void* base,
       if (access.vectors && count == kLanes) {
         using Part = float[kVectorLanes<T>];
 #pragma unroll
-        for (int i = 0; i < kLanes; i += kVectorLanes<T>) store_floats(to + i, reinterpret_cast<const Part&>(values[i]));
+        for (int i = 0; i < kLanes; i += kVectorLanes<T>)
+          store_floats(to + i, reinterpret_cast<const Part&>(values[i]));
         return;
       }
     }
@@ -185,7 +186,8 @@ __global__ void __launch_bounds__(kThreads, 8) elementwise(const __grid_constant
     if (i > 0) file.write(program.operand_count + i - 1, values);
     execute(program.instructions[i], file, values);
   }
-  store_elements(program.result, program.result_address, program.runs.offset(place, program.result.run_strides), count, values);
+  store_elements(program.result, program.result_address, program.runs.offset(place, program.result.run_strides), count,
+                 values);
 }
 
 Access describe(Layout layout, Domain domain, int64_t run_length) {
@@ -216,14 +218,16 @@ std::unique_ptr<Kernel> prepare(const Elementwise& op, const KernelSpec& spec, c
   for (int i = 0; i < program.operand_count; ++i) program.operands[i] = describe(layouts[i + 1], op.domain, run_length);
   std::copy(op.program.begin(), op.program.end(), program.instructions);
   // The last instruction's result stays in machine registers.
-  const size_t shared_bytes = (program.operand_count + std::max(program.instruction_count - 1, 0)) * kRegisterBytes * kThreads;
+  const size_t shared_bytes =
+      (program.operand_count + std::max(program.instruction_count - 1, 0)) * kRegisterBytes * kThreads;
 
   const auto kernel = floats ? elementwise<float> : elementwise<int64_t>;
   return make_kernel(program.result.vectors ? "elementwise_vectors" : "elementwise_strided", [=](const Launch& launch) {
     Program bound = program;
     std::copy(launch.operands.begin(), launch.operands.end(), bound.operand_addresses);
     bound.result_address = launch.result;
-    launch_kernel(kernel, blocks_for(bound.runs.count(), kThreads), kThreads, shared_bytes, stream_of(launch.queue), bound);
+    launch_kernel(kernel, blocks_for(bound.runs.count(), kThreads), kThreads, shared_bytes, stream_of(launch.queue),
+                  bound);
   });
 }
 

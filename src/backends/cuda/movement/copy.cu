@@ -22,7 +22,8 @@ struct Walk {
 };
 
 template <class Word>
-__global__ void __launch_bounds__(kItemThreads) copy_words(const __grid_constant__ Walk walk, const Word* from, Word* to) {
+__global__ void __launch_bounds__(kItemThreads)
+    copy_words(const __grid_constant__ Walk walk, const Word* from, Word* to) {
   begin_kernel();
   if (thread_number() >= walk.space.count()) return;
   const AxisValues place = walk.space.coordinates(thread_number());
@@ -87,8 +88,9 @@ std::unique_ptr<Kernel> prepare_transposed(Layout from, Layout to, size_t row_ax
     // No element is as wide as a vector.
     using Element = std::conditional_t<sizeof(Word) == kVectorBytes, uint2, Word>;
     return make_kernel("copy_transposed", [=](const Launch& launch) {
-      launch_kernel(copy_transposed<Element>, blocks_for(tiles.space.count(), 1), kItemThreads, 0, stream_of(launch.queue), tiles,
-                    matrix, static_cast<const Element*>(launch.operands[0]), static_cast<Element*>(launch.result));
+      launch_kernel(copy_transposed<Element>, blocks_for(tiles.space.count(), 1), kItemThreads, 0,
+                    stream_of(launch.queue), tiles, matrix, static_cast<const Element*>(launch.operands[0]),
+                    static_cast<Element*>(launch.result));
     });
   });
 }

@@ -35,7 +35,8 @@ __global__ void __launch_bounds__(kItemThreads)
 
 std::unique_ptr<Kernel> prepare(const Iota& op, const KernelSpec& /*spec*/, const DeviceInfo& /*device*/) {
   return make_kernel("iota", [length = op.length](const Launch& launch) {
-    launch_kernel(iota, blocks_for(length), kItemThreads, 0, stream_of(launch.queue), length, static_cast<int64_t*>(launch.result));
+    launch_kernel(iota, blocks_for(length), kItemThreads, 0, stream_of(launch.queue), length,
+                  static_cast<int64_t*>(launch.result));
   });
 }
 
@@ -43,12 +44,14 @@ std::unique_ptr<Kernel> prepare(const Gather& /*op*/, const KernelSpec& spec, In
   const int64_t bytes = std::min(word_bytes(*spec.operands[Gather::kTable]), word_bytes(spec.result));
   const Layout table = in_words(*spec.operands[Gather::kTable], bytes);
   const Layout result = in_words(spec.result, bytes);
-  const GatherSizes sizes{Divisor(result.shape[1]), result.shape[0], table.shape[0], table.strides[0], result.strides[0]};
+  const GatherSizes sizes{Divisor(result.shape[1]), result.shape[0], table.shape[0], table.strides[0],
+                          result.strides[0]};
   return dispatch_word(bytes, [&]<class Word>(Word) {
     return make_kernel("gather", [=](const Launch& launch) {
-      launch_kernel(gather<Word>, blocks_for(sizes.count * sizes.width.value()), kItemThreads, 0, stream_of(launch.queue), sizes,
-                    static_cast<const Word*>(launch.operands[Gather::kTable]),
-                    static_cast<const int64_t*>(launch.operands[Gather::kIndices]), static_cast<Word*>(launch.result), fault);
+      launch_kernel(gather<Word>, blocks_for(sizes.count * sizes.width.value()), kItemThreads, 0,
+                    stream_of(launch.queue), sizes, static_cast<const Word*>(launch.operands[Gather::kTable]),
+                    static_cast<const int64_t*>(launch.operands[Gather::kIndices]), static_cast<Word*>(launch.result),
+                    fault);
     });
   });
 }

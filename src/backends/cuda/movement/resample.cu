@@ -1,5 +1,6 @@
 // Nearest-neighbour resizing and pooling of channels-last images with any outer strides. A thread makes up to 16 bytes
-// of one pixel, and pools in float32. The cache serves repeated reads, so both are memory-bound: x once, the result once.
+// of one pixel, and pools in float32. The cache serves repeated reads, so both are memory-bound: x once, the result
+// once.
 #include "backends/cuda/elements.cuh"
 #include "backends/cuda/indexing.cuh"
 #include "backends/cuda/kernel_factories.h"
@@ -33,7 +34,9 @@ struct Images {
   }
 };
 
-int64_t shared_word_bytes(const KernelSpec& spec) { return std::min(word_bytes(*spec.operands[0]), word_bytes(spec.result)); }
+int64_t shared_word_bytes(const KernelSpec& spec) {
+  return std::min(word_bytes(*spec.operands[0]), word_bytes(spec.result));
+}
 
 __device__ int64_t nearest(int64_t index, float step, int64_t length) {
   return min(static_cast<int64_t>(static_cast<float>(index) * step), length - 1);
@@ -51,7 +54,8 @@ __global__ void __launch_bounds__(kItemThreads)
 }
 
 template <class T, int kLanes>
-__global__ void __launch_bounds__(kItemThreads) pool(const __grid_constant__ Images images, Pool2d op, const T* x, T* result) {
+__global__ void __launch_bounds__(kItemThreads)
+    pool(const __grid_constant__ Images images, Pool2d op, const T* x, T* result) {
   begin_kernel();
   if (thread_number() >= images.result.count()) return;
   const AxisValues place = images.result.coordinates(thread_number());

@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
 
   for_each_element([&](float x, int64_t position, int64_t channel) {
     const auto affine = Affine<T, 1>::load(tensors, channel);
-    const float y = (x - rough_mean - correction) * scale * to_float(affine.weight.words[0]) + to_float(affine.bias.words[0]);
+    const float y =
+        (x - rough_mean - correction) * scale * to_float(affine.weight.words[0]) + to_float(affine.bias.words[0]);
     tensors.result[image * problem.result.image + position * problem.result.position + channel] =
         from_float<T>(activate(problem.activation, y));
   });
@@ -55,8 +56,8 @@ std::unique_ptr<Kernel> prepare_general_norm(std::string_view name, DType dtype,
   const int team_size = team_size_for(problem.positions * problem.group_channels, kElementsInThread);
   return dispatch_float(dtype, [&]<class T>(T) {
     return make_kernel(name, [=](const Launch& launch) {
-      launch_teams(general_norm<T>, problem.images * problem.groups, team_size, launch.queue, problem, Divisor(problem.groups),
-                   Divisor(problem.group_channels), team_size, NormTensors<T>(launch));
+      launch_teams(general_norm<T>, problem.images * problem.groups, team_size, launch.queue, problem,
+                   Divisor(problem.groups), Divisor(problem.group_channels), team_size, NormTensors<T>(launch));
     });
   });
 }

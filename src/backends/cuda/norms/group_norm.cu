@@ -20,9 +20,10 @@ struct WithinBlock {
   __device__ static void announce() {}
   __device__ static void await_peers() {}
 
-  template <class Strip, class Sums>
-  __device__ __forceinline__ static void find_scales(const GroupNormTiling& tiling, const Strip& strip, const Sums& sums, GroupScale* groups) {
-    merge_tile(tiling, strip, sums, [&](int group, const Moments& moments) {
+  template <int kLanes>
+  __device__ __forceinline__ static void find_scales(const GroupNormTiling& tiling, const TileMoments& tile,
+                                                     GroupScale* groups) {
+    tile.merge<kLanes>(tiling, [&](int group, const Moments& moments) {
       if (threadIdx.x % kWarpSize == 0) groups[group] = GroupScale::of(moments, tiling.problem.epsilon);
     });
   }
@@ -60,17 +61,20 @@ std::optional<GroupNormTiling> resident_tiling(const NormProblem& problem, DType
     const GroupNormTiling tiling = cut_chunks(*slabs, chunks);
     const auto tile_bytes = static_cast<int64_t>(tiling.tile_bytes());
     const bool fills_device = 2 * tiling.grid().x > device.sm_count;
-    if (tile_bytes + kOtherSharedBytes <= device.max_shared_bytes && (fills_device || tile_bytes <= kSmallTileBytes)) return tiling;
+    if (tile_bytes + kOtherSharedBytes <= device.max_shared_bytes && (fills_device || tile_bytes <= kSmallTileBytes))
+      return tiling;
   }
   return std::nullopt;
 }
 
-std::optional<GroupNormTiling> streamed_tiling(const NormProblem& problem, DType dtype, int64_t lanes, const DeviceInfo& device) {
+std::optional<GroupNormTiling> streamed_tiling(const NormProblem& problem, DType dtype, int64_t lanes,
+                                               const DeviceInfo& device) {
   const auto slabs = cut_slabs(problem, dtype, lanes, kLeastStreamedSlabBytes);
   if (!slabs) return std::nullopt;
   // As many blocks as run at once, but no chunk so short that threads would idle.
   const int64_t chunks = kStreamedBlocksOnSm * device.sm_count / (problem.images * slabs->slabs);
-  return cut_chunks(*slabs, std::clamp<int64_t>(chunks, 1, ceil_div(problem.positions * slabs->columns, kMostTileThreads)));
+  return cut_chunks(*slabs,
+                    std::clamp<int64_t>(chunks, 1, ceil_div(problem.positions * slabs->columns, kMostTileThreads)));
 }
 
 }  // namespace

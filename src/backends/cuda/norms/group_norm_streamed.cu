@@ -33,20 +33,25 @@ __device__ Pointer chunks_of(Pointer scratch, const GroupNormTiling& tiling, int
 }
 
 template <class T, int kLanes>
-__global__ void __launch_bounds__(kMostTileThreads, 2) measure_tiles(GroupNormTiling tiling, NormTensors<T> tensors, Moments* scratch) {
+__global__ void __launch_bounds__(kMostTileThreads, 2)
+    measure_tiles(GroupNormTiling tiling, NormTensors<T> tensors, Moments* scratch) {
   using Channels = Vector<T, kLanes>;
   const Strip<T, kLanes> strip(tiling, tensors);
   if (threadIdx.x < tiling.columns) Affine<T, kLanes>::prefetch(tensors, strip.channel);
   begin_kernel();
   ChannelSums<T, kLanes> sums(strip.steps > 0 ? Channels::load(strip.x) : Channels{});
-  stream_vectors<T, kLanes>(strip.x + strip.x_step, strip.x_step, strip.steps - 1, [&](const Channels& vector) { sums.add(vector); });
-  merge_tile(tiling, strip, sums, [&](int group, const Moments& moments) {
+  stream_vectors<T, kLanes>(strip.x + strip.x_step, strip.x_step, strip.steps - 1,
+                            [&](const Channels& vector) { sums.add(vector); });
+  __shared__ TileMoments tile;
+  tile.put(tiling, strip, sums);
+  tile.merge<kLanes>(tiling, [&](int group, const Moments& moments) {
     if (threadIdx.x % kWarpSize == 0) chunks_of(scratch, tiling, strip.slab, group)[strip.chunk] = moments;
   });
 }
 
 template <class T, int kLanes>
-__global__ void __launch_bounds__(kMostTileThreads, 2) normalise_tiles(GroupNormTiling tiling, NormTensors<T> tensors, Moments* scratch) {
+__global__ void __launch_bounds__(kMostTileThreads, 2)
+    normalise_tiles(GroupNormTiling tiling, NormTensors<T> tensors, Moments* scratch) {
   __shared__ GroupScale groups[kMostSlabGroups];
   const Strip<T, kLanes> strip(tiling, tensors);
   begin_kernel();
@@ -60,10 +65,11 @@ __global__ void __launch_bounds__(kMostTileThreads, 2) normalise_tiles(GroupNorm
   const Normaliser<T, kLanes> normaliser(strip, affine, groups);
   const int last = strip.steps - 1;
   T* to = strip.result + last * strip.result_step;
-  stream_vectors<T, kLanes>(strip.x + last * strip.x_step, -strip.x_step, strip.steps, [&](const Vector<T, kLanes>& vector) {
-    normaliser.write(vector, tiling.problem.activation, to);
-    to -= strip.result_step;
-  });
+  stream_vectors<T, kLanes>(strip.x + last * strip.x_step, -strip.x_step, strip.steps,
+                            [&](const Vector<T, kLanes>& vector) {
+                              normaliser.write(vector, tiling.problem.activation, to);
+                              to -= strip.result_step;
+                            });
 }
 
 template <class T, int kLanes>
@@ -74,14 +80,16 @@ std::unique_ptr<Kernel> bind(std::string_view name, const GroupNormTiling& tilin
                     static_cast<Moments*>(launch.scratch));
     }
   };
-  return make_kernel(name, launch_both, tiling.problem.images * tiling.problem.groups * tiling.chunks * sizeof(Moments));
+  return make_kernel(name, launch_both,
+                     tiling.problem.images * tiling.problem.groups * tiling.chunks * sizeof(Moments));
 }
 
 }  // namespace
 
 std::unique_ptr<Kernel> prepare_streamed_group_norm(DType dtype, bool vectors, const GroupNormTiling& tiling) {
   return dispatch_float(dtype, [&]<class T>(T) {
-    return vectors ? bind<T, kVectorLanes<T>>("group_norm_streamed", tiling) : bind<T, 1>("group_norm_streamed_elements", tiling);
+    return vectors ? bind<T, kVectorLanes<T>>("group_norm_streamed", tiling)
+                   : bind<T, 1>("group_norm_streamed_elements", tiling);
   });
 }
 

@@ -140,28 +140,37 @@ class ChannelSums {
   float squares_[kLanes] = {};
 };
 
-// Merges the threads' sums, and calls report(group, moments of the block's tile) with a whole warp for each group.
-template <class T, int kLanes, class Report>
-__device__ __forceinline__ void merge_tile(const GroupNormTiling& tiling, const Strip<T, kLanes>& strip,
-                                           const ChannelSums<T, kLanes>& sums, Report report) {
-  // Each is [column][row], so that a group's parts are a run of high ones, perhaps, and then a run of low ones.
-  __shared__ Moments low[kMostTileThreads], high[kMostTileThreads];
-  const int row = threadIdx.x / tiling.columns;
-  if (row < tiling.rows) {
+// Every thread's moments, in shared memory.
+class TileMoments {
+ public:
+  template <class T, int kLanes>
+  __device__ __forceinline__ void put(const GroupNormTiling& tiling, const Strip<T, kLanes>& strip,
+                                      const ChannelSums<T, kLanes>& sums) {
+    const int row = threadIdx.x / tiling.columns;
+    if (row >= tiling.rows) return;
     const int mine = threadIdx.x % tiling.columns * tiling.rows + row;
-    low[mine] = sums.moments(0, strip.low_lanes, strip.steps);
-    high[mine] = sums.moments(strip.low_lanes, kLanes, strip.steps);
+    low_[mine] = sums.moments(0, strip.low_lanes, strip.steps);
+    high_[mine] = sums.moments(strip.low_lanes, kLanes, strip.steps);
   }
-  __syncthreads();
-  const auto group_channels = static_cast<int>(tiling.problem.group_channels);
-  for_each_group(tiling, [&](int group) {
-    const int first_channel = group * group_channels;
-    const int begin = first_channel / kLanes * tiling.rows;
-    const int end = (first_channel + group_channels + kLanes - 1) / kLanes * tiling.rows;
-    const int high_parts = first_channel % kLanes != 0 ? tiling.rows : 0;
-    report(group, merge_moments(end - begin, [&](int i) { return (i < high_parts ? high : low)[begin + i]; }));
-  });
-}
+
+  // A barrier, and then report(group, its moments over the tile) with a whole warp for each group.
+  template <int kLanes, class Report>
+  __device__ __forceinline__ void merge(const GroupNormTiling& tiling, Report report) const {
+    __syncthreads();
+    const auto group_channels = static_cast<int>(tiling.problem.group_channels);
+    for_each_group(tiling, [&](int group) {
+      const int first_channel = group * group_channels;
+      const int begin = first_channel / kLanes * tiling.rows;
+      const int end = (first_channel + group_channels + kLanes - 1) / kLanes * tiling.rows;
+      const int high_parts = first_channel % kLanes != 0 ? tiling.rows : 0;
+      report(group, merge_moments(end - begin, [&](int i) { return (i < high_parts ? high_ : low_)[begin + i]; }));
+    });
+  }
+
+ private:
+  // Each is [column][row], so that a group's parts are a run of high ones, perhaps, and then a run of low ones.
+  Moments low_[kMostTileThreads], high_[kMostTileThreads];
+};
 
 struct GroupScale {
   float mean, inverse_deviation;
@@ -175,7 +184,8 @@ struct GroupScale {
 template <class T, int kLanes>
 class Normaliser {
  public:
-  __device__ __forceinline__ Normaliser(const Strip<T, kLanes>& strip, const Affine<T, kLanes>& affine, const GroupScale* groups) {
+  __device__ __forceinline__ Normaliser(const Strip<T, kLanes>& strip, const Affine<T, kLanes>& affine,
+                                        const GroupScale* groups) {
     affine.weight.unpack(scales_);
     affine.bias.unpack(shifts_);
     const GroupScale low = groups[strip.low_group];

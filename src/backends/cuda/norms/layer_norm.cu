@@ -15,7 +15,8 @@ constexpr int kVectorsInThread = 5;
 constexpr int kLeastBlockThreads = 128;
 
 template <class T>
-__global__ void __launch_bounds__(kTeamBlockThreads, 2) layer_norm(NormProblem problem, int team_size, NormTensors<T> tensors) {
+__global__ void __launch_bounds__(kTeamBlockThreads, 2)
+    layer_norm(NormProblem problem, int team_size, NormTensors<T> tensors) {
   constexpr int kLanes = kVectorLanes<T>;
   const Team team(team_size);
   // Teams past the last row still take part in the block's barriers.
@@ -60,7 +61,8 @@ __global__ void __launch_bounds__(kTeamBlockThreads, 2) layer_norm(NormProblem p
     affines[i].weight.unpack(weights);
     affines[i].bias.unpack(biases);
 #pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane) values[lane] = (values[lane] - mean) * scale * weights[lane] + biases[lane];
+    for (int lane = 0; lane < kLanes; ++lane)
+      values[lane] = (values[lane] - mean) * scale * weights[lane] + biases[lane];
     store_floats(result + channel, values);
   });
 }
@@ -86,8 +88,8 @@ std::unique_ptr<Kernel> prepare(const LayerNorm& op, const KernelSpec& spec, con
   const int threads = std::max(team_size, kLeastBlockThreads);
   return dispatch_float(x.dtype, [&]<class T>(T) {
     return make_kernel("layer_norm_registers", [=](const Launch& launch) {
-      launch_kernel(layer_norm<T>, blocks_for(problem.images * team_size, threads), threads, 0, stream_of(launch.queue), problem,
-                    team_size, NormTensors<T>(launch));
+      launch_kernel(layer_norm<T>, blocks_for(problem.images * team_size, threads), threads, 0, stream_of(launch.queue),
+                    problem, team_size, NormTensors<T>(launch));
     });
   });
 }

@@ -49,7 +49,8 @@ __device__ Number partial_sum(const T* x, int64_t width, int64_t stride, const T
 }
 
 template <class T>
-__global__ void __launch_bounds__(kTeamBlockThreads) reduce(const __grid_constant__ Problem problem, const T* x, void* result) {
+__global__ void __launch_bounds__(kTeamBlockThreads)
+    reduce(const __grid_constant__ Problem problem, const T* x, void* result) {
   using Number = std::conditional_t<std::is_same_v<T, int64_t>, int64_t, float>;
   begin_kernel();
   const Team team(problem.team_size);
@@ -66,7 +67,9 @@ __global__ void __launch_bounds__(kTeamBlockThreads) reduce(const __grid_constan
     if (writes) static_cast<T*>(result)[result_offset] = static_cast<T>(total);
     return;
   }
-  const auto choose = [&](Candidate<Number> a, Candidate<Number> b) { return better(a, b, problem.kind == Reduce::Kind::kMin); };
+  const auto choose = [&](Candidate<Number> a, Candidate<Number> b) {
+    return better(a, b, problem.kind == Reduce::Kind::kMin);
+  };
   Candidate<Number> best{0, -1};
   for (int64_t i = team.member(); i < width; i += team.size()) {
     best = choose(best, {static_cast<Number>(x[i * problem.element_stride]), i});
@@ -84,7 +87,8 @@ __global__ void __launch_bounds__(kTeamBlockThreads) reduce(const __grid_constan
 
 std::unique_ptr<Kernel> prepare(const Reduce& op, const KernelSpec& spec, const DeviceInfo& /*device*/) {
   const Layout& x = *spec.operands[0];
-  const bool thread_for_each_row = x.strides[1] == 1 && x.strides[2] > 1 && spec.result.elements() >= kRowsThatFillTheDevice;
+  const bool thread_for_each_row =
+      x.strides[1] == 1 && x.strides[2] > 1 && spec.result.elements() >= kRowsThatFillTheDevice;
   const Problem problem{.rows = IndexSpace(spec.result.shape),
                         .x_strides = AxisValues::from({x.strides[0], x.strides[1]}),
                         .result_strides = AxisValues::from(spec.result.strides),

@@ -39,11 +39,12 @@ __global__ void __launch_bounds__(kTeamBlockThreads) softmax(Rows rows, const T*
 
 std::unique_ptr<Kernel> prepare(const Softmax& /*op*/, const KernelSpec& spec, const DeviceInfo& /*device*/) {
   const Layout& x = *spec.operands[0];
-  const Rows rows{x.shape[0], x.shape[1], x.strides[0], spec.result.strides[0], team_size_for(x.shape[1], kElementsInThread)};
+  const Rows rows{x.shape[0], x.shape[1], x.strides[0], spec.result.strides[0],
+                  team_size_for(x.shape[1], kElementsInThread)};
   return dispatch_float(x.dtype, [&]<class T>(T) {
     return make_kernel("softmax", [=](const Launch& launch) {
-      launch_teams(softmax<T>, rows.count, rows.team_size, launch.queue, rows, static_cast<const T*>(launch.operands[0]),
-                   static_cast<T*>(launch.result));
+      launch_teams(softmax<T>, rows.count, rows.team_size, launch.queue, rows,
+                   static_cast<const T*>(launch.operands[0]), static_cast<T*>(launch.result));
     });
   });
 }

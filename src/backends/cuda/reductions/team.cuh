@@ -10,7 +10,8 @@ constexpr int kTeamBlockThreads = 256;
 
 // The smallest team, a power of two, in which no thread has more than `items_in_thread` items, or else the largest.
 inline int team_size_for(int64_t items, int64_t items_in_thread) {
-  return static_cast<int>(std::min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div(items, items_in_thread)), kTeamBlockThreads));
+  return static_cast<int>(
+      std::min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div(items, items_in_thread)), kTeamBlockThreads));
 }
 
 template <class Value>
@@ -34,7 +35,9 @@ __device__ __forceinline__ Value reduce_lanes(Value value, int lanes, Combine co
 
 struct Plus {
   template <class T>
-  __device__ T operator()(T a, T b) const { return a + b; }
+  __device__ T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 class Team {
@@ -68,8 +71,10 @@ class Team {
 
 // Runs `kernel(arguments...)` with a team of `team_size` for each of `rows` rows.
 template <class... Parameters, class... Arguments>
-void launch_teams(void (*kernel)(Parameters...), int64_t rows, int team_size, Queue queue, const Arguments&... arguments) {
-  launch_kernel(kernel, blocks_for(rows * team_size, kTeamBlockThreads), kTeamBlockThreads, 0, stream_of(queue), arguments...);
+void launch_teams(void (*kernel)(Parameters...), int64_t rows, int team_size, Queue queue,
+                  const Arguments&... arguments) {
+  launch_kernel(kernel, blocks_for(rows * team_size, kTeamBlockThreads), kTeamBlockThreads, 0, stream_of(queue),
+                arguments...);
 }
 
 }  // namespace headrace::cuda

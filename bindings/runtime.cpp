@@ -1,0 +1,101 @@
+// Lets Python open devices and run graphs on them.
+//
+// A thread that runs a plan holds the device's lock and may ask for the GIL, so whatever takes that lock lets go of the
+// GIL first.
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <chrono>
+
+#include "backends/registry.h"
+#include "bindings.h"
+#include "runtime/executable.h"
+
+namespace headrace {
+namespace {
+
+using Addresses = std::vector<uintptr_t>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// Lets Ctrl-C through during a long run on the CPU, without taking the GIL at every kernel.
+std::function<void()> signal_poll() {
+  using Clock = std::chrono::steady_clock;
+  constexpr std::chrono::milliseconds kInterval{50};
+  return [next = Clock::now() + kInterval, kInterval]() mutable {
+    if (Clock::now() < next) return;
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    next = Clock::now() + kInterval;
+  };
+}
+
+std::vector<void*> to_pointers(const Addresses& addresses) {
+  std::vector<void*> pointers;
+  pointers.reserve(addresses.size());
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch hands addresses over as integers.
+  for (const uintptr_t address : addresses) pointers.push_back(reinterpret_cast<void*>(address));
+  return pointers;
+}
+
+struct Call {
+  std::vector<void*> inputs, outputs;
+  std::vector<Scalar> numbers;
+  uintptr_t stream;
+
+  Call(const Addresses& inputs, const Addresses& outputs, std::vector<Scalar> numbers, uintptr_t stream)
+      : inputs(to_pointers(inputs)), outputs(to_pointers(outputs)), numbers(std::move(numbers)), stream(stream) {}
+  RunArguments arguments() const { return {inputs, outputs, numbers, {stream}, signal_poll()}; }
+};
+
+struct PythonExecutable {
+  std::unique_ptr<Executable> executable;
+
+  PythonExecutable(const std::shared_ptr<Device>& device, const Graph& graph) {
+    const nb::gil_scoped_release release;
+    executable = std::make_unique<Executable>(device, graph);
+  }
+  ~PythonExecutable() {
+    const nb::gil_scoped_release release;
+    executable.reset();
+  }
+  PythonExecutable(const PythonExecutable&) = delete;
+  PythonExecutable& operator=(const PythonExecutable&) = delete;
+};
+
+}  // namespace
+
+void bind_runtime(nb::module_& module) {
+  nb::class_<Device>(module, "Device")
+      .def("description", [](Device& self) { return self.backend().description(); })
+      .def("arena_bytes", &Device::arena_bytes, WithoutGil());
+  module.def("open_device", open_device, WithoutGil());
+
+  nb::class_<PythonExecutable>(module, "Executable")
+      .def(nb::init<const std::shared_ptr<Device>&, const Graph&>())
+      .def("arena_bytes", [](const PythonExecutable& self) { return self.executable->arena_bytes(); })
+      .def("kernel_names", [](const PythonExecutable& self) { return self.executable->kernel_names(); })
+      .def("replays", [](const PythonExecutable& self) { return self.executable->replays(); })
+      .def(
+          "run",
+          [](PythonExecutable& self, const Addresses& inputs, const Addresses& outputs, std::vector<Scalar> numbers,
+             uintptr_t stream) { self.executable->run(Call(inputs, outputs, std::move(numbers), stream).arguments()); },
+          WithoutGil())
+      .def(
+          "profile",
+          [](PythonExecutable& self, const Addresses& inputs, const Addresses& outputs, std::vector<Scalar> numbers,
+             uintptr_t stream, int repeats) {
+            const Call call(inputs, outputs, std::move(numbers), stream);
+            std::vector<std::tuple<std::string, std::string, double>> rows;
+            for (const StepTime& time : self.executable->profile(call.arguments(), repeats)) {
+              rows.emplace_back(time.kernel, time.operands, time.seconds);
+            }
+            return rows;
+          },
+          WithoutGil());
+}
+
+}  // namespace headrace

@@ -1,0 +1,269 @@
+// Digests everything that can be reached from a Python object, by value. It runs before every replay, over some 40,000
+// attributes for SDXL, which is why it is not Python. headrace/capture/fingerprint.py says how each type is read.
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <bit>
+#include <string_view>
+#include <unordered_map>
+#include <unordered_set>
+#include <utility>
+
+#include "bindings.h"
+#include "core/layout.h"
+
+namespace headrace {
+namespace {
+
+enum class Reading : uint8_t { kIgnored, kIdentity, kOpaque, kTensor, kBuffer, kReference, kObject, kContainer };
+
+// Well inside the C stack of a thread.
+constexpr int kMaxDepth = 500;
+
+// Two independent 64-bit lanes, each a multiply-and-fold hash.
+class Digest {
+ public:
+  void add(uint64_t word) {
+    lanes_[0] = mix(lanes_[0] ^ word, 0x9E3779B97F4A7C15) + 0x2545F4914F6CDD1D;
+    lanes_[1] = mix(lanes_[1] + word, 0xD1B54A32D192ED03) ^ 0x8CB92BA72F3D8DD7;
+  }
+  void add(char tag, uint64_t word) {
+    add(static_cast<uint64_t>(tag));
+    add(word);
+  }
+  nb::bytes bytes() const { return nb::bytes(lanes_.data(), sizeof lanes_); }
+
+ private:
+  static uint64_t mix(uint64_t a, uint64_t b) {
+    const __uint128_t product = static_cast<__uint128_t>(a) * b;
+    return static_cast<uint64_t>(product) ^ static_cast<uint64_t>(product >> 64);
+  }
+
+  std::array<uint64_t, 2> lanes_{1, 2};
+};
+
+struct Snapshot {
+  nb::bytes digest;
+  nb::list tensors;
+  nb::list addresses;
+  nb::list anchors;
+  nb::object opaque = nb::none();
+  bool needs_grad = false;
+  // Everything with more than one reference, and the position at which it was met.
+  std::unordered_map<PyObject*, uint64_t> shared;
+  // Keeps those addresses from being reused.
+  std::vector<nb::object> held;
+};
+
+class Walker {
+ public:
+  Walker(Snapshot& snapshot, nb::handle root, nb::handle classify) : snapshot_(snapshot), classify_(classify) {
+    walk(root);
+    snapshot.digest = digest_.bytes();
+  }
+
+ private:
+  struct Rule {
+    Reading reading;
+    std::vector<nb::object> attributes;
+    bool has_dict;
+  };
+
+  void walk(nb::handle handle) {
+    PyObject* const object = handle.ptr();
+    const PyTypeObject* const type = Py_TYPE(object);
+    if (type == &PyUnicode_Type) return digest_.add('s', PyObject_Hash(object));
+    if (object == Py_None || type == &PyBool_Type) return digest_.add(reinterpret_cast<uintptr_t>(object));
+    if (type == &PyFloat_Type) return digest_.add('f', std::bit_cast<uint64_t>(PyFloat_AsDouble(object)));
+    if (type == &PyLong_Type) return add_integer(handle);
+    // Most of a module's attributes are empty tables of hooks.
+    if ((type == &PyDict_Type || type == &PyODict_Type) && PyDict_Size(object) == 0) return digest_.add('d');
+    if (type == &PySet_Type && PySet_Size(object) == 0) return digest_.add('e');
+    if (depth_ == kMaxDepth) return add_opaque(handle);
+    ++depth_;
+    if (type == &PyTuple_Type) {
+      add_tuple(handle);
+    } else if (PyType_Check(object)) {
+      add_class(handle);
+    } else {
+      add_instance(handle);
+    }
+    --depth_;
+  }
+
+  void add_integer(nb::handle integer) {
+    int overflow = 0;
+    digest_.add('i', PyLong_AsLongLongAndOverflow(integer.ptr(), &overflow));
+    if (overflow != 0) walk(nb::repr(integer));
+  }
+
+  void add_tuple(nb::handle tuple) {
+    const Py_ssize_t size = PyTuple_Size(tuple.ptr());
+    digest_.add('t', size);
+    for (Py_ssize_t i = 0; i < size; ++i) walk(PyTuple_GetItem(tuple.ptr(), i));
+  }
+
+  // True the first time. An anchored object outlives the digest, so no other can take its address.
+  bool add_identity(nb::handle object) {
+    digest_.add('p', reinterpret_cast<uintptr_t>(object.ptr()));
+    if (!anchored_.insert(object.ptr()).second) return false;
+    snapshot_.anchors.append(object);
+    return true;
+  }
+
+  void add_opaque(nb::handle object) {
+    add_identity(object);
+    if (!in_class_ && snapshot_.opaque.is_none()) snapshot_.opaque = nb::borrow(object.type());
+  }
+
+  // Hosts patch methods for a whole class, and models read class attributes.
+  void add_class(nb::handle type) {
+    if (!add_identity(type) ||
+        (PyType_GetFlags(reinterpret_cast<PyTypeObject*>(type.ptr())) & Py_TPFLAGS_IMMUTABLETYPE) != 0) {
+      return;
+    }
+    const bool was_in_class = std::exchange(in_class_, true);
+    for (const nb::handle item : type.attr("__dict__").attr("items")()) {
+      const nb::handle name = PyTuple_GetItem(item.ptr(), 0);
+      const nb::handle value = PyTuple_GetItem(item.ptr(), 1);
+      if (std::string_view(nb::str(name).c_str()).starts_with("__") && !PyFunction_Check(value.ptr())) continue;
+      walk(name);
+      // A class that is merely named, such as a model's config class, has no say in the call.
+      PyType_Check(value.ptr()) ? static_cast<void>(add_identity(value)) : walk(value);
+    }
+    walk(type.attr("__bases__"));
+    in_class_ = was_in_class;
+  }
+
+  const Rule& rule_for(nb::handle type) {
+    const auto known = rules_.find(type.ptr());
+    if (known != rules_.end()) return known->second;
+    auto [reading, attributes, has_dict] =
+        nb::cast<std::tuple<Reading, std::vector<nb::object>, bool>>(classify_(type));
+    return rules_[type.ptr()] = {reading, std::move(attributes), has_dict};
+  }
+
+  // False if the object was met before, in which case the digest says where.
+  bool is_new(nb::handle object) {
+    ++position_;
+    if (Py_REFCNT(object.ptr()) == 1) return true;
+    const auto [met, inserted] = snapshot_.shared.try_emplace(object.ptr(), position_);
+    inserted ? snapshot_.held.push_back(nb::borrow(object)) : digest_.add('r', met->second);
+    return inserted;
+  }
+
+  void add_instance(nb::handle object) {
+    const Rule& rule = rule_for(object.type());
+    if (rule.reading == Reading::kIgnored) return digest_.add('-');
+    if (rule.reading == Reading::kIdentity) return static_cast<void>(add_identity(object));
+    if (rule.reading == Reading::kOpaque) return add_opaque(object);
+    // A weak reference can lead back to an object that has one strong reference, so those are always remembered.
+    const nb::object extra_reference = rule.has_dict ? nb::borrow(object) : nb::object();
+    if (!is_new(object)) return;
+    if (rule.reading == Reading::kTensor) {
+      add_identity(object.type());
+      add_tensor(object);
+    } else {
+      add_class(object.type());
+    }
+    if (rule.reading == Reading::kBuffer) add_buffer(object);
+    if (rule.reading == Reading::kReference) walk(object());
+    if (rule.reading == Reading::kContainer) add_items(object);
+    for (const nb::object& name : rule.attributes) walk(nb::getattr(object, name, Py_Ellipsis));
+    if (rule.has_dict) {
+      const nb::object dict = nb::steal(PyObject_GenericGetDict(object.ptr(), nullptr));
+      if (!dict.is_valid()) throw nb::python_error();
+      add_items(dict);
+    }
+  }
+
+  void add_items(nb::handle container) {
+    if (PyDict_CheckExact(container.ptr())) {
+      PyObject* key = nullptr;
+      PyObject* value = nullptr;
+      for (Py_ssize_t position = 0; PyDict_Next(container.ptr(), &position, &key, &value) != 0;) {
+        walk(key);
+        walk(value);
+      }
+    } else if (PyDict_Check(container.ptr())) {
+      for (const nb::handle item : container.attr("items")()) walk(item);
+    } else {
+      for (const nb::handle item : container) walk(item);
+    }
+    digest_.add(']');
+  }
+
+  void add_buffer(nb::handle object) {
+    const nb::object bytes = nb::steal(PyBytes_FromObject(object.ptr()));
+    if (bytes.is_valid()) return digest_.add('b', PyObject_Hash(bytes.ptr()));
+    PyErr_Clear();
+    add_opaque(object);
+  }
+
+  // A tensor's values and address are run-time inputs. Only what a plan is built on goes into the digest.
+  void add_tensor(nb::handle tensor) {
+    uint64_t address = 0;
+    try {
+      add_identity(tensor.attr(dtype_));
+      add_tuple(tensor.attr(shape_));
+      add_tuple(tensor.attr(stride_)());
+      walk(tensor.attr(get_device_)());
+      walk(tensor.attr(is_neg_)());
+      const nb::object requires_grad = tensor.attr(requires_grad_);
+      walk(requires_grad);
+      snapshot_.needs_grad = snapshot_.needs_grad || requires_grad.is(Py_True);
+      address = nb::cast<uint64_t>(tensor.attr(data_ptr_)());
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      add_opaque(tensor);  // Sparse, nested or otherwise without plain memory.
+    }
+    digest_.add('a', address == 0 ? 0 : alignment_of(address));
+    snapshot_.tensors.append(tensor);
+    snapshot_.addresses.append(address);
+  }
+
+  static nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
+
+  Snapshot& snapshot_;
+  nb::handle classify_;
+  Digest digest_;
+  std::unordered_map<PyObject*, Rule> rules_;
+  std::unordered_set<PyObject*> anchored_;
+  uint64_t position_ = 0;
+  int depth_ = 0;
+  bool in_class_ = false;
+  nb::object dtype_ = interned("dtype"), shape_ = interned("shape"), stride_ = interned("stride"),
+             get_device_ = interned("get_device"), is_neg_ = interned("is_neg"),
+             requires_grad_ = interned("requires_grad"), data_ptr_ = interned("data_ptr");
+};
+
+}  // namespace
+
+void bind_snapshot(nb::module_& module) {
+  nb::enum_<Reading>(module, "Reading")
+      .value("IGNORED", Reading::kIgnored)
+      .value("IDENTITY", Reading::kIdentity)
+      .value("OPAQUE", Reading::kOpaque)
+      .value("TENSOR", Reading::kTensor)
+      .value("BUFFER", Reading::kBuffer)
+      .value("REFERENCE", Reading::kReference)
+      .value("OBJECT", Reading::kObject)
+      .value("CONTAINER", Reading::kContainer);
+  nb::class_<Snapshot>(module, "Snapshot")
+      .def("__init__",
+           [](Snapshot* self, nb::handle root, nb::handle classify) {
+             Snapshot snapshot;
+             const Walker walker(snapshot, root, classify);
+             new (self) Snapshot(std::move(snapshot));
+           })
+      .def_ro("digest", &Snapshot::digest)
+      .def_ro("tensors", &Snapshot::tensors)
+      .def_ro("addresses", &Snapshot::addresses)
+      .def_ro("anchors", &Snapshot::anchors)
+      .def_ro("opaque", &Snapshot::opaque)
+      .def_ro("needs_grad", &Snapshot::needs_grad)
+      .def("shares", [](const Snapshot& self, nb::handle object) { return self.shared.contains(object.ptr()); });
+}
+
+}  // namespace headrace

@@ -1,0 +1,57 @@
+"""Headrace makes generative models run at compiled speed from the first call, at any size."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from headrace.errors import (
+    DeviceError,
+    Error,
+    HeadraceWarning,
+    OutOfMemoryError,
+    OutOfRangeError,
+    ShapeError,
+    UsageError,
+)
+
+if TYPE_CHECKING:
+    from headrace.api import accelerate, refresh, report, restore
+    from headrace.comparison import Comparison, check
+    from headrace.reporting import Report
+
+__all__ = [
+    "Comparison",
+    "DeviceError",
+    "Error",
+    "HeadraceWarning",
+    "OutOfMemoryError",
+    "OutOfRangeError",
+    "Report",
+    "ShapeError",
+    "UsageError",
+    "accelerate",
+    "check",
+    "refresh",
+    "report",
+    "restore",
+]
+
+# These import PyTorch, which takes seconds, so they wait for their first use.
+_MODULE_OF = {
+    "accelerate": "api",
+    "refresh": "api",
+    "report": "api",
+    "restore": "api",
+    "Comparison": "comparison",
+    "check": "comparison",
+    "Report": "reporting",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"headrace.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

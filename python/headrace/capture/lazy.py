@@ -1,0 +1,150 @@
+"""What capture knows of a tensor whose values have not been computed.
+
+The graph is pure, while PyTorch's tensors share memory. So a Lazy is either a root, which stands for a block of memory,
+or a view of another Lazy. A write through any of them gives the root a new graph value, and views catch up when next
+read. Strides are those that plain PyTorch would show; the planner chooses the real ones.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from headrace import _core
+
+Dims = tuple[int, ...]
+
+ENGINE_DTYPES = {
+    torch.float32: _core.DType.FLOAT32,
+    torch.float16: _core.DType.FLOAT16,
+    torch.bfloat16: _core.DType.BFLOAT16,
+    torch.float64: _core.DType.FLOAT64,
+    torch.int64: _core.DType.INT64,
+    torch.int32: _core.DType.INT32,
+    torch.bool: _core.DType.BOOL,
+}
+TORCH_DTYPES = {engine: dtype for dtype, engine in ENGINE_DTYPES.items()}
+
+
+class UnsupportedError(Exception):
+    """The engine does not take this call as it is. PyTorch runs it, or raises its own error for it."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise UnsupportedError
+
+
+def engine_dtype(dtype: torch.dtype) -> _core.DType:
+    if dtype not in ENGINE_DTYPES:
+        raise UnsupportedError
+    return ENGINE_DTYPES[dtype]
+
+
+class Lazy:
+    __slots__ = ("_value", "_version", "dtype", "graph", "offset", "parent", "real", "root", "shape", "strides", "view")
+
+    def __init__(self, graph: _core.Graph, value: int, shape: Dims, strides: Dims, dtype: torch.dtype) -> None:
+        self.graph = graph
+        self.shape = shape
+        self.strides = strides
+        self.dtype = dtype
+        self.offset = 0
+        """In elements, from the root's first."""
+        self.real: torch.Tensor | None = None
+        """The tensor that a root stands for, if it has values already."""
+        self.parent: Lazy | None = None
+        self.root: Lazy | None = None
+        self.view: tuple[str, tuple[object, ...]] = ("", ())
+        """The Graph method, and its arguments, that derive this from the parent."""
+        self._value = value
+        self._version = 0
+
+    @classmethod
+    def computed(cls, graph: _core.Graph, value: int, order: Sequence[int] | None = None) -> "Lazy":
+        """A new root, dense with its axes in `order` (outermost first), by default row-major."""
+        shape = graph.shape(value)
+        strides = _core.dense_strides(shape, range(len(shape)) if order is None else order)
+        return cls(graph, value, shape, strides, TORCH_DTYPES[graph.dtype(value)])
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def value(self) -> int:
+        if self.root is not None and self.parent is not None and self._version != self.root._version:
+            method, arguments = self.view
+            self._value = getattr(self.graph, method)(self.parent.value, *arguments)
+            self._version = self.root._version
+        return self._value
+
+    def value_as(self, dtype: torch.dtype) -> int:
+        return self.value if dtype == self.dtype else self.graph.cast(self.value, engine_dtype(dtype))
+
+    def order(self) -> Dims:
+        """The axes from the outermost in memory to the innermost."""
+        return _core.memory_order(self.shape, self.strides)
+
+    def is_dense_in(self, order: Sequence[int]) -> bool:
+        dense = _core.dense_strides(self.shape, order)
+        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, dense, strict=True))
+
+    def axis(self, dim: int, extra: int = 0) -> int:
+        """A dimension argument as an axis, among this tensor's and `extra` more."""
+        rank = len(self.shape) + extra
+        require(type(dim) is int and -rank <= dim < rank)
+        return dim % rank
+
+    def _derive(self, method: str, arguments: tuple[object, ...], shape: Dims, strides: Dims, skip: int = 0) -> "Lazy":
+        view = Lazy(self.graph, getattr(self.graph, method)(self.value, *arguments), shape, strides, self.dtype)
+        view.parent, view.root, view.view = self, self.root or self, (method, arguments)
+        view.offset = self.offset + skip
+        view._version = view.root._version
+        return view
+
+    def reshape(self, shape: Dims) -> "Lazy":
+        """A view where strides allow, and otherwise a copy."""
+        value = self.graph.reshape(self.value, shape)
+        strides = _core.reshape_strides(self.shape, self.strides, shape)
+        if strides is None:
+            return Lazy.computed(self.graph, value)
+        return self._derive("reshape", (shape,), shape, strides)
+
+    def permute(self, order: Sequence[int]) -> "Lazy":
+        shape, strides = (tuple([dims[axis] for axis in order]) for dims in (self.shape, self.strides))
+        return self._derive("permute", (order,), shape, strides)
+
+    def slice(self, axis: int, start: int, length: int, step: int = 1) -> "Lazy":
+        shape = (*self.shape[:axis], length, *self.shape[axis + 1 :])
+        strides = (*self.strides[:axis], self.strides[axis] * step, *self.strides[axis + 1 :])
+        return self._derive("slice", (axis, start, length, step), shape, strides, start * self.strides[axis])
+
+    def select(self, axis: int, index: int) -> "Lazy":
+        require(type(index) is int and -self.shape[axis] <= index < self.shape[axis])
+        return self.slice(axis, index % self.shape[axis], 1).reshape((*self.shape[:axis], *self.shape[axis + 1 :]))
+
+    def unsqueeze(self, axis: int) -> "Lazy":
+        return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
+
+    def broadcast(self, shape: Dims) -> "Lazy":
+        added = len(shape) - len(self.shape)
+        require(added >= 0)
+        kept = (old if size == new else 0 for old, size, new in zip(self.strides, self.shape, shape[added:], strict=True))
+        return self._derive("broadcast", (shape,), shape, (*[0] * added, *kept))
+
+    def write(self, value: int) -> None:
+        """Stores a value of this shape and dtype. Memory that the caller can see is left for PyTorch to write."""
+        graph, lazy = self.graph, self
+        require((self.root or self).real is None and graph.shape(value) == self.shape)
+        while (parent := lazy.parent) is not None:
+            match lazy.view:
+                case ("permute", (tuple() | list() as order,)):
+                    value = graph.permute(value, sorted(range(len(order)), key=order.__getitem__))
+                case ("slice", (int(axis), int(start), _, 1)):
+                    value = graph.replace_slice(parent.value, value, axis, start)
+                case (method, _):
+                    require(method == "reshape" or lazy.shape == parent.shape)
+                    value = graph.reshape(value, parent.shape)
+            lazy = parent
+        lazy._value = value
+        lazy._version += 1

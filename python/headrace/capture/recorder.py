@@ -1,0 +1,152 @@
+"""Writes the tape of a call while it is traced, and notices whatever would make a replay wrong."""
+
+import random
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from headrace._core import Snapshot
+from headrace.capture import fingerprint
+from headrace.capture.tape import Step, Tape, TorchStep, spec_of
+from headrace.capture.templates import NoTemplateError, make_template
+
+# transformers leaves these on a model for good. They act only on a collector that the model's own forward sets up.
+_HARMLESS_HOOKS = {("transformers.utils.output_capturing", "output_capturing_hook")}
+
+
+def _random_state(device: torch.device) -> tuple[object, ...]:
+    generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    numpy_state: Any = np.random.get_state()  # noqa: NPY002 - models use the global generator
+    return (random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], [state.numpy().tobytes() for state in generators])
+
+
+def _unknown_hook(model: torch.nn.Module) -> str | None:
+    """The model's own hooks do not count: they run around the call, on real tensors."""
+    hooks = fingerprint.global_hooks()
+    for module in model.modules():
+        if module is not model and (module._forward_hooks or module._forward_pre_hooks):
+            hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    for hook in hooks:
+        name = getattr(hook, "__name__", type(hook).__name__)
+        if (getattr(hook, "__module__", None), name) not in _HARMLESS_HOOKS:
+            return name
+    return None
+
+
+def _changed(before: Snapshot, after: Snapshot) -> bool:
+    return (
+        before.digest != after.digest
+        or before.addresses != after.addresses
+        or any(old is not new for old, new in zip(before.tensors, after.tensors, strict=True))
+    )
+
+
+class Recorder:
+    def __init__(self, model_state: Snapshot, call: Snapshot, device: torch.device) -> None:
+        self.steps: list[Step] = []
+        self.native_ops = 0
+        self.fallback_ops: Counter[str] = Counter()
+        self.obstacle: str | None = None
+        """The first reason found why this call cannot be replayed."""
+        self.model_tensor_count = len(model_state.tensors)
+        self._model_state = model_state
+        self._call = call
+        self._device = device
+        self._modes = fingerprint.modes()
+        self._random_state = _random_state(device)
+        given = [*model_state.tensors, *call.tensors]
+        self._given = {id(tensor): slot for slot, tensor in enumerate(given)}
+        self._made: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._slot_count = len(given)
+        if len(self._given) < len(given):
+            self.forbid_replay("an argument is also one of the model's own tensors")
+        for snapshot, place in ((model_state, "the model holds"), (call, "an argument is")):
+            if snapshot.opaque is not None:
+                self.forbid_replay(f"{place} a {snapshot.opaque.__name__}, whose state cannot be watched")
+
+    def forbid_replay(self, reason: str) -> None:
+        self.obstacle = self.obstacle or reason
+
+    def known_slot(self, tensor: torch.Tensor) -> int | None:
+        if (made := self._made.get(id(tensor))) and made[0]() is tensor:
+            return made[1]
+        return self._given.get(id(tensor))
+
+    def slot_of(self, tensor: torch.Tensor) -> int:
+        slot = self.known_slot(tensor)
+        if slot is None:
+            self.forbid_replay("it uses a tensor that is neither an argument nor the model's")
+            return self._new_slot()
+        return slot
+
+    def add(self, tensor: torch.Tensor) -> int:
+        """The slot for a step's result. A function that returns its argument leaves that argument's slot alone."""
+        known = self.known_slot(tensor)
+        slot = self._new_slot()
+        if known is None:
+            self._made[id(tensor)] = (weakref.ref(tensor), slot)
+        return slot
+
+    def _new_slot(self) -> int:
+        self._slot_count += 1
+        return self._slot_count - 1
+
+    def add_torch_step(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], results: list[torch.Tensor]
+    ) -> None:
+        if fingerprint.modes() != self._modes:
+            self.forbid_replay("it changes the gradient or autocast mode around a function that PyTorch runs")
+        if any(result.layout != torch.strided or result.is_nested for result in results):
+            self.forbid_replay("it makes a sparse or nested tensor")
+        if self.obstacle is None:
+            reads: list[int] = []
+            try:
+                arguments = make_template((tuple(args), kwargs), self._noting(reads), lambda _value: False)
+                self.steps.append(TorchStep(function, arguments, reads, [*map(self.add, results)], [*map(spec_of, results)]))
+                return
+            except NoTemplateError as error:
+                self.forbid_replay(f"it passes {error} to a function that PyTorch runs")
+        for result in results:
+            self.add(result)
+
+    def _noting(self, slots: list[int]) -> Callable[[torch.Tensor], int]:
+        def slot_of(tensor: torch.Tensor) -> int:
+            slots.append(self.slot_of(tensor))
+            return slots[-1]
+
+        return slot_of
+
+    def finish(self, model: torch.nn.Module, result: object, snapshot_call: Callable[[], Snapshot]) -> Tape | None:
+        """The tape, or None with the reason in `obstacle`."""
+        if hook := _unknown_hook(model):
+            self.obstacle = f"the hook {hook} may have effects of its own"
+        if _random_state(self._device) != self._random_state:
+            self.obstacle = "it draws random numbers"
+        if self.obstacle is not None:
+            return None
+        model_state, call = fingerprint.snapshot_model(model), snapshot_call()
+        if _changed(self._model_state, model_state):
+            self.forbid_replay("it changes the model's attributes")
+        if _changed(self._call, call):
+            self.forbid_replay("it changes its arguments")
+        slots: list[int] = []
+        try:
+            template = make_template(result, self._noting(slots), lambda it: model_state.shares(it) or call.shares(it))
+        except NoTemplateError as error:
+            self.forbid_replay(f"it returns {error}")
+            return None
+        if self._has_escaped(set(slots)):
+            self.forbid_replay("it keeps a tensor that it does not return")
+        if self.obstacle is not None:
+            return None
+        counts = (self._slot_count, self.model_tensor_count, self.native_ops)
+        return Tape(self.steps, template, set(slots), *counts, self.fallback_ops, (model_state.anchors, call.anchors))
+
+    def _has_escaped(self, result_slots: set[int]) -> bool:
+        alive = {slot: tensor for reference, slot in self._made.values() if (tensor := reference()) is not None}
+        bases = {id(tensor._base) for tensor in alive.values()}
+        return any(slot not in result_slots and id(tensor) not in bases for slot, tensor in alive.items())

@@ -1,0 +1,154 @@
+"""Rules for norms, resampling, pooling and dropout."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from headrace._core import Opcode
+from headrace.capture.lazy import Lazy, require
+from headrace.capture.rules import arithmetic
+from headrace.capture.rules.table import (
+    COMPUTE_FLOATS,
+    Trace,
+    autocast,
+    image_order,
+    integer,
+    integers,
+    lowers,
+    pair,
+    widening_dtype,
+)
+
+
+@lowers("F.dropout", "F.dropout1d", "F.dropout2d", "F.dropout3d")
+def dropout(trace: Trace, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    require(0 <= p <= 1 and (not training or p == 0))
+    return input
+
+
+@lowers("F.group_norm")
+def group_norm(trace: Trace, input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Lazy:
+    dtype = widening_dtype(trace, "group_norm")
+    x = autocast(trace, trace.lazy(input), dtype)
+    require(math.prod(x.shape) > integer(num_groups))
+    value = trace.graph.group_norm(x.value, trace.optional(weight, dtype), trace.optional(bias, dtype), num_groups, eps)
+    return trace.computed(value, image_order(x) if trace.device.type == "cpu" else None)
+
+
+def _normalise(trace: Trace, name: str, input: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Lazy:
+    dtype = widening_dtype(trace, name)
+    x, shape = autocast(trace, trace.lazy(input), dtype), integers(shape)
+    require(shape and x.shape[-len(shape) :] == shape)
+    require(all(it is None or trace.lazy(it).shape == shape for it in (weight, bias)))
+    affine = trace.optional(weight, dtype), trace.optional(bias, dtype)
+    return trace.computed(trace.graph.layer_norm(x.value, *affine, len(shape), eps, name == "layer_norm"))
+
+
+@lowers("F.layer_norm")
+def layer_norm(
+    trace: Trace, input: Any, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Lazy:
+    return _normalise(trace, "layer_norm", input, normalized_shape, weight, bias, eps)
+
+
+@lowers("F.rms_norm")
+def rms_norm(trace: Trace, input: Any, normalized_shape: Sequence[int], weight: Any = None, eps: Any = None) -> Lazy:
+    # The default for 16-bit types differs between versions of PyTorch.
+    require(eps is not None or trace.lazy(input).dtype == torch.float32)
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return _normalise(trace, "rms_norm", input, normalized_shape, weight, None, eps)
+
+
+@lowers("F.batch_norm")
+def batch_norm(
+    trace: Trace,
+    input: Any,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Lazy:
+    x = trace.lazy(input)
+    require(not training and x.rank >= 2 and x.dtype in COMPUTE_FLOATS)
+
+    def per_channel(tensor: Any) -> Lazy:
+        lazy = trace.lazy(tensor)
+        require(lazy.shape == (x.shape[1],) and lazy.dtype in (x.dtype, torch.float32))
+        return autocast(trace, lazy.reshape((x.shape[1], *[1] * (x.rank - 2))), torch.float32)
+
+    scale = arithmetic.apply(trace, Opcode.RSQRT, arithmetic.add(trace, per_channel(running_var), eps))
+    if weight is not None:
+        scale = arithmetic.multiply(trace, scale, per_channel(weight))
+    y = arithmetic.multiply(trace, arithmetic.subtract(trace, x, per_channel(running_mean)), scale)
+    if bias is not None:
+        y = arithmetic.add(trace, y, per_channel(bias))
+    return trace.computed(y.value_as(x.dtype), image_order(x))
+
+
+@lowers("F.interpolate")
+def interpolate(
+    trace: Trace,
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Lazy:
+    x = autocast(trace, trace.lazy(input), widening_dtype(trace, "upsample_nearest2d"))
+    require(mode == "nearest" and align_corners is None and not recompute_scale_factor and not antialias)
+    require(x.rank == 4 and (size is None) != (scale_factor is None))
+    if size is None:
+        factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * 2
+        require(len(factors) == 2 and all(isinstance(factor, int | float) for factor in factors))
+        # PyTorch's kernels disagree with each other on factors that do not give a whole size.
+        lengths = [length * factor for length, factor in zip(x.shape[2:], factors, strict=True)]
+        require(all(float(length).is_integer() for length in lengths))
+        size = [int(length) for length in lengths]
+    require(not isinstance(size, list | tuple) or len(size) == 2)
+    size = pair(size)
+    require(min(size) > 0)
+    steps = [old / new for old, new in zip(x.shape[2:], size, strict=True)]
+    return trace.computed(trace.graph.resize_nearest(x.value, size, steps), image_order(x))
+
+
+def _pool(trace: Trace, input: Any, mean: bool, kernel_size: Any, stride: Any, padding: Any) -> Lazy:
+    x = trace.lazy(input)
+    value = trace.graph.pool2d(x.value, mean, pair(kernel_size), pair(kernel_size if stride is None else stride), pair(padding))
+    return trace.computed(value, image_order(x))
+
+
+@lowers("F.max_pool2d")
+def max_pool2d(
+    trace: Trace,
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Lazy:
+    require(pair(dilation) == (1, 1) and not ceil_mode and not return_indices)
+    return _pool(trace, input, False, kernel_size, stride, padding)
+
+
+@lowers("F.avg_pool2d")
+def avg_pool2d(
+    trace: Trace,
+    input: Any,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Lazy:
+    require(not ceil_mode and divisor_override is None and (count_include_pad or pair(padding) == (0, 0)))
+    return _pool(trace, input, True, kernel_size, stride, padding)

@@ -1,0 +1,111 @@
+"""A captured call as a list of steps over numbered tensors, which can be run again without the model's Python.
+
+The slots hold the model's tensors, then the call's, in the order of their snapshots, and then what the steps make. A
+tape holds no tensor itself, so it keeps no memory alive and serves any weights of the same layout.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from headrace.capture.templates import Template, tensors_in
+from headrace.programs import Program, TensorSpec
+
+Slots = list[Any]
+
+
+class StaleTapeError(Exception):
+    """A function that PyTorch runs gave another shape than at capture: the shape depends on values."""
+
+
+def spec_of(tensor: torch.Tensor) -> TensorSpec:
+    return tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+@dataclass
+class NativeStep:
+    program: Program
+    reads: list[int]
+    writes: list[int]
+    numbers: list[float]
+    weight_bytes: int
+
+    def run(self, slots: Slots, model_addresses: Sequence[int]) -> Sequence[torch.Tensor]:
+        count = len(model_addresses)
+        inputs = [model_addresses[slot] if slot < count else slots[slot].data_ptr() for slot in self.reads]
+        return self.program.run(inputs, self.numbers, self.weight_bytes)
+
+
+@dataclass
+class ViewStep:
+    reads: list[int]
+    writes: list[int]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def view_of(self, base: torch.Tensor) -> torch.Tensor:
+        return base.detach().as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
+
+    def run(self, slots: Slots, _model_addresses: Sequence[int]) -> Sequence[torch.Tensor]:
+        return [self.view_of(slots[self.reads[0]])]
+
+
+@dataclass
+class TorchStep:
+    function: Callable[..., Any]
+    arguments: Template
+    reads: list[int]
+    writes: list[int]
+    results: list[TensorSpec]
+
+    def run(self, slots: Slots, _model_addresses: Sequence[int]) -> Sequence[torch.Tensor]:
+        args, kwargs = self.arguments(slots)
+        results = list(tensors_in(self.function(*args, **kwargs)))
+        if list(map(spec_of, results)) != self.results:
+            raise StaleTapeError(self.function)
+        return results
+
+
+Step = NativeStep | ViewStep | TorchStep
+
+
+@dataclass
+class Tape:
+    steps: list[Step]
+    result: Template
+    result_slots: set[int]
+    slot_count: int
+    model_tensor_count: int
+    native_ops: int
+    fallback_ops: Counter[str]
+    anchors: object
+    """Keeps alive the objects whose addresses are in the digests under which this tape is filed."""
+    needs_only_addresses: bool = field(init=False)
+    """It has no effect but its result, and touches the model's tensors only through the engine."""
+
+    def __post_init__(self) -> None:
+        last_read = {slot: index for index, step in enumerate(self.steps) for slot in (*step.writes, *step.reads)}
+        self._dead_after: list[list[int]] = [[] for _ in self.steps]
+        for slot, index in last_read.items():
+            if slot >= self.model_tensor_count and slot not in self.result_slots:
+                self._dead_after[index].append(slot)
+        viewed = [step.reads[0] for step in self.steps if isinstance(step, ViewStep)]
+        self.needs_only_addresses = not any(isinstance(step, TorchStep) for step in self.steps) and all(
+            slot >= self.model_tensor_count for slot in (*viewed, *self.result_slots)
+        )
+
+    def replay(
+        self, model_tensors: Sequence[object], model_addresses: Sequence[int], call_tensors: Sequence[torch.Tensor]
+    ) -> Any:
+        slots: Slots = [*model_tensors, *call_tensors]
+        slots += [None] * (self.slot_count - len(slots))
+        for step, dead in zip(self.steps, self._dead_after, strict=True):
+            for slot, tensor in zip(step.writes, step.run(slots, model_addresses), strict=True):
+                slots[slot] = tensor
+            for slot in dead:
+                slots[slot] = None
+        return self.result(slots)

@@ -1,0 +1,37 @@
+"""What Headrace knows of its hosts' classes. It imports none of them."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from headrace.errors import UsageError
+
+_DIFFUSERS_AUTOENCODERS = "diffusers.models.autoencoders."
+
+
+def models_of(target: object) -> dict[str, torch.nn.Module]:
+    """A module by itself, or the models of a diffusers pipeline."""
+    if isinstance(target, torch.nn.Module):
+        return {type(target).__name__: target}
+    components = getattr(target, "components", None)
+    if not isinstance(components, Mapping):
+        raise UsageError(f"Headrace takes a torch.nn.Module or a diffusers pipeline, not a {type(target).__name__}.")
+    return {name: model for name, model in components.items() if isinstance(model, torch.nn.Module)}
+
+
+def modules_of(target: object) -> Iterator[tuple[str, torch.nn.Module]]:
+    """Every module in the target, since parts such as `pipe.vae.decoder` can be accelerated by themselves."""
+    seen: set[torch.nn.Module] = set()
+    for name, model in models_of(target).items():
+        yield from model.named_modules(memo=seen, prefix=name)
+
+
+def is_autoencoder(model: torch.nn.Module) -> bool:
+    """A diffusers VAE, or its encoder or decoder."""
+    return any(cls.__module__.startswith(_DIFFUSERS_AUTOENCODERS) for cls in type(model).__mro__)
+
+
+def entry_points(model: torch.nn.Module) -> tuple[str, ...]:
+    """The methods through which hosts call the model. Pipelines call a VAE's `encode` and `decode` directly."""
+    names = ("forward", "encode", "decode") if is_autoencoder(model) else ("forward",)
+    return tuple(name for name in names if hasattr(type(model), name))

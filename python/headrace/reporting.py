@@ -1,0 +1,69 @@
+"""What `headrace.report` returns."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from headrace.sizes import format_bytes
+
+_COUNTS = ("calls", "captures", "replays", "plans", "native_ops", "plain_calls")
+_TABLES = ("fallback_ops", "kernels", "notes")
+
+
+@dataclass(repr=False)
+class Report:
+    """What the engine has done for a model, or for all the models of a pipeline, since `accelerate`."""
+
+    backend: str = ""
+    """"cpu" or "cuda"."""
+    hardware: str = ""
+    calls: int = 0
+    """Calls that the engine ran: captures and replays."""
+    captures: int = 0
+    """Calls that ran the model's Python."""
+    replays: int = 0
+    """Calls that skipped it."""
+    plans: int = 0
+    native_ops: int = 0
+    """PyTorch functions that the engine ran itself, over all calls."""
+    plain_calls: int = 0
+    """Calls left wholly to PyTorch."""
+    graph_launches: int = 0
+    """Runs of a plan as a CUDA graph."""
+    peak_bytes: int = 0
+    """The most that one plan held: working memory, and on a GPU the weights too."""
+    fallback_ops: Counter[str] = field(default_factory=Counter)
+    """Functions that PyTorch ran between native regions, and how often."""
+    kernels: Counter[str] = field(default_factory=Counter)
+    """Launches of each of the engine's kernels."""
+    notes: Counter[str] = field(default_factory=Counter)
+    """Why calls ran plain or cannot be replayed, and how many."""
+    models: dict[str, "Report"] = field(default_factory=dict)
+    """The same for each model."""
+
+    @classmethod
+    def total(cls, models: Mapping[str, "Report"]) -> "Report":
+        total = cls()
+        for part in models.values():
+            for name in (*_COUNTS, *_TABLES, "graph_launches"):
+                setattr(total, name, getattr(total, name) + getattr(part, name))
+            total.peak_bytes = max(total.peak_bytes, part.peak_bytes)
+        total.backend = ", ".join(sorted({part.backend for part in models.values()} - {""}))
+        total.hardware = ", ".join(sorted({part.hardware for part in models.values()} - {""}))
+        if len(models) > 1:
+            total.models = {name: cls.total({name: part}) for name, part in models.items()}
+        return total
+
+    def __repr__(self) -> str:
+        parts = {**self.models, "total": self}
+        rows = [["model", *(name.replace("_", " ") for name in _COUNTS), "fallback ops", "peak memory"]]
+        for name, part in parts.items():
+            counts = [*(getattr(part, count) for count in _COUNTS), part.fallback_ops.total()]
+            rows.append([name, *map(str, counts), format_bytes(part.peak_bytes)])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = [f"Headrace on {self.hardware or self.backend or 'no device yet'}"]
+        lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        for name, part in (self.models or {"model": self}).items():
+            lines += [f"{name}: {op} ran in PyTorch ({count}x)" for op, count in part.fallback_ops.most_common()]
+            lines += [f"{name}: {note} ({count}x)" for note, count in part.notes.most_common()]
+        return "\n".join(lines)

@@ -45,7 +45,9 @@ def accelerate(
             continue
         policy = Policy(budget_bytes, guards_overflow=hosts.is_autoencoder(model))
         attachment = attachment_of(model)
-        runner = Runner(model, policy, replay, attachment.runner.report if attachment and attachment.runner else Report())
+        runner = Runner(
+            model, policy, replay, attachment.runner.report if attachment and attachment.runner else Report()
+        )
         runner.programs_on(home_device(model))
         if attachment is None:
             Attachment(model, hosts.entry_points(model), runner)

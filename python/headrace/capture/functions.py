@@ -27,7 +27,21 @@ EXPOSE_MEMORY = frozenset((torch.Tensor.numpy, torch.Tensor.__array__, torch.Ten
 
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__"
-    for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    )
 ) | {"__setitem__", "__set__", "__delete__", "backward"}
 # With these arguments a function writes to its input, its weight or its running statistics.
 _WRITING_ARGUMENTS = ("out", "inplace", "training", "use_input_stats", "max_norm")

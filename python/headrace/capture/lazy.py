@@ -129,7 +129,9 @@ class Lazy:
     def broadcast(self, shape: Dims) -> "Lazy":
         added = len(shape) - len(self.shape)
         require(added >= 0)
-        kept = (old if size == new else 0 for old, size, new in zip(self.strides, self.shape, shape[added:], strict=True))
+        kept = (
+            old if size == new else 0 for old, size, new in zip(self.strides, self.shape, shape[added:], strict=True)
+        )
         return self._derive("broadcast", (shape,), shape, (*[0] * added, *kept))
 
     def write(self, value: int) -> None:

@@ -21,7 +21,12 @@ _HARMLESS_HOOKS = {("transformers.utils.output_capturing", "output_capturing_hoo
 def _random_state(device: torch.device) -> tuple[object, ...]:
     generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
     numpy_state: Any = np.random.get_state()  # noqa: NPY002 - models use the global generator
-    return (random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], [state.numpy().tobytes() for state in generators])
+    return (
+        random.getstate(),
+        numpy_state[1].tobytes(),
+        numpy_state[2:],
+        [state.numpy().tobytes() for state in generators],
+    )
 
 
 def _unknown_hook(model: torch.nn.Module) -> str | None:
@@ -106,7 +111,9 @@ class Recorder:
             reads: list[int] = []
             try:
                 arguments = make_template((tuple(args), kwargs), self._noting(reads), lambda _value: False)
-                self.steps.append(TorchStep(function, arguments, reads, [*map(self.add, results)], [*map(spec_of, results)]))
+                self.steps.append(
+                    TorchStep(function, arguments, reads, [*map(self.add, results)], [*map(spec_of, results)])
+                )
                 return
             except NoTemplateError as error:
                 self.forbid_replay(f"it passes {error} to a function that PyTorch runs")

@@ -53,7 +53,9 @@ class Region:
     def run(self, weight_bytes: int) -> None:
         """Computes every placeholder that Python still holds, and makes it real."""
         held = [placeholder for reference in self.placeholders if (placeholder := reference()) is not None]
-        roots = list({id(root): root for it in held for root in [it._lazy.root or it._lazy] if root.real is None}.values())
+        roots = list(
+            {id(root): root for it in held for root in [it._lazy.root or it._lazy] if root.real is None}.values()
+        )
         if roots:
             self._compute(roots, {id(it._lazy): it for it in held}, weight_bytes)
         for placeholder in held:

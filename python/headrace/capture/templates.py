@@ -32,51 +32,59 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
         yield from tensors_in(list(value.values()))
 
 
+_Builder = Callable[[Sequence[Any], dict[int, Any]], Any]
+"""Takes the slots, and the objects built so far by the id of their original."""
+
+
 def make_template(value: Any, slot_of: Callable[[torch.Tensor], int], is_shared: Callable[[object], bool]) -> Template:
     """`is_shared` tells objects that live on outside the value, for which a new one would be no substitute."""
     seen: set[int] = set()
 
-    def template_of(value: Any) -> Template:
-        cls = type(value)
+    def builder_of(value: Any) -> _Builder:
+        cls, identity = type(value), id(value)
         if isinstance(value, torch.Tensor):
             slot = slot_of(value)
-            return lambda slots: slots[slot]
+            return lambda slots, _built: slots[slot]
         if isinstance(value, _IMMUTABLE):
-            return lambda _slots: value
+            return lambda _slots, _built: value
         if cls is slice:
-            bounds = template_of((value.start, value.stop, value.step))
-            return lambda slots: slice(*bounds(slots))
+            bounds = builder_of((value.start, value.stop, value.step))
+            return lambda slots, built: slice(*bounds(slots, built))
         if isinstance(value, tuple):
-            items = [template_of(item) for item in value]
+            items = [builder_of(item) for item in value]
             make = getattr(cls, "_make", cls)
-            return lambda slots: make([item(slots) for item in items])
-        if id(value) in seen or is_shared(value) or callable(value):
+            return lambda slots, built: make([item(slots, built) for item in items])
+        if identity in seen:
+            return lambda _slots, built: built[identity]
+        if is_shared(value) or callable(value):
             raise NoTemplateError(f"a {cls.__name__} that is also held elsewhere")
-        seen.add(id(value))
-        return instance_template(value)
+        seen.add(identity)
+        return instance_builder(value)
 
-    def instance_template(value: Any) -> Template:
-        cls = type(value)
+    def instance_builder(value: Any) -> _Builder:
+        cls, identity = type(value), id(value)
         base: Any = next(base for base in (collections.OrderedDict, dict, list, object) if isinstance(value, base))
-        if cls.__new__ is not base.__new__ or (base is object and not hasattr(value, "__dict__")):
+        hidden_state = isinstance(value, collections.defaultdict) or any(
+            vars(it).get("__slots__") for it in cls.__mro__
+        )
+        if hidden_state or cls.__new__ is not base.__new__ or (base is object and not hasattr(value, "__dict__")):
             raise NoTemplateError(f"a {cls.__name__}")
-        if isinstance(value, collections.defaultdict) or any(vars(it).get("__slots__") for it in cls.__mro__):
-            raise NoTemplateError(f"a {cls.__name__}")
-        contents = template_of(() if base is object else tuple(value if base is list else base.items(value)))
-        attributes = template_of(tuple(getattr(value, "__dict__", {}).items()))
+        contents = builder_of(() if base is object else tuple(value if base is list else base.items(value)))
+        attributes = builder_of(tuple(getattr(value, "__dict__", {}).items()))
 
         # Constructors are not run: they may compute, as a VAE's latent distribution does.
-        def build(slots: Sequence[Any]) -> Any:
-            instance = base.__new__(cls)
+        def build(slots: Sequence[Any], built: dict[int, Any]) -> Any:
+            instance = built[identity] = base.__new__(cls)
             if base is list:
-                list.extend(instance, contents(slots))
+                list.extend(instance, contents(slots, built))
             else:
-                for key, item in contents(slots):
+                for key, item in contents(slots, built):
                     base.__setitem__(instance, key, item)
-            if state := attributes(slots):
+            if state := attributes(slots, built):
                 vars(instance).update(state)
             return instance
 
         return build
 
-    return template_of(value)
+    builder = builder_of(value)
+    return lambda slots: builder(slots, {})

@@ -109,7 +109,11 @@ def _add_or_subtract(opcode: Opcode, trace: Trace, input: Any, other: Any, *, al
     require(opcode is Opcode.ADD or all(getattr(it, "dtype", type(it)) not in (bool, torch.bool) for it in operands))
     if alpha != 1:
         dtype = _common_dtype(operands)
-        require(isinstance(operands[1], Lazy) and operands[1].dtype == dtype and (dtype.is_floating_point or type(alpha) is int))
+        require(
+            isinstance(operands[1], Lazy)
+            and operands[1].dtype == dtype
+            and (dtype.is_floating_point or type(alpha) is int)
+        )
         operands[1] = apply(trace, Opcode.MUL, operands[1], alpha)
     return apply(trace, opcode, *operands)
 
@@ -134,7 +138,9 @@ def divide(trace: Trace, input: Any, other: Any, *, rounding_mode: None = None) 
         return trace.computed(x.value, x.order())
     # PyTorch multiplies by the reciprocal on CUDA. The last bit matters where a quotient is truncated to an index.
     if trace.device.type == "cuda":
-        return apply(trace, Opcode.MUL, x, float(1 / torch.tensor(other, dtype=torch.float32, device="cpu")), floats=True)
+        return apply(
+            trace, Opcode.MUL, x, float(1 / torch.tensor(other, dtype=torch.float32, device="cpu")), floats=True
+        )
     return apply(trace, Opcode.DIV, x, other, floats=True)
 
 
@@ -142,7 +148,8 @@ def divide(trace: Trace, input: Any, other: Any, *, rounding_mode: None = None) 
 def power(trace: Trace, input: Any, exponent: Any) -> Lazy:
     dtype = widening_dtype(trace, "pow.Tensor_Scalar")
     base, exponent = (
-        autocast(trace, it, dtype) if isinstance(it, Lazy) else it for it in (_operand(trace, input), _operand(trace, exponent))
+        autocast(trace, it, dtype) if isinstance(it, Lazy) else it
+        for it in (_operand(trace, input), _operand(trace, exponent))
     )
     require(_common_dtype([base, exponent]).is_floating_point)
     if exponent == 2:
@@ -157,7 +164,9 @@ elementwise("square")(functools.partial(power, exponent=2))
 
 @elementwise("reciprocal")
 def reciprocal(trace: Trace, input: Any) -> Lazy:
-    return apply(trace, Opcode.DIV, 1, autocast(trace, trace.lazy(input), widening_dtype(trace, "reciprocal")), floats=True)
+    return apply(
+        trace, Opcode.DIV, 1, autocast(trace, trace.lazy(input), widening_dtype(trace, "reciprocal")), floats=True
+    )
 
 
 register(lambda trace, input, other: multiply(trace, reciprocal(trace, input), other), "Tensor.__rtruediv__")

@@ -69,7 +69,9 @@ def _gather(trace: Trace, x: Lazy, first: int, count: int, index: Lazy) -> Lazy:
     """Replaces `count` axes, taken as one, by the index's axes."""
     chosen, graph = range(first, first + count), trace.graph
     table = x.permute([*chosen, *(axis for axis in range(x.rank) if axis not in chosen)])
-    value = graph.gather(graph.reshape(table.value, (math.prod(table.shape[:count]), *table.shape[count:])), index.value)
+    value = graph.gather(
+        graph.reshape(table.value, (math.prod(table.shape[:count]), *table.shape[count:])), index.value
+    )
     rank = index.rank + x.rank - count
     order = [*range(index.rank, index.rank + first), *range(index.rank), *range(index.rank + first, rank)]
     return trace.computed(graph.permute(value, order))

@@ -29,7 +29,9 @@ def dropout(trace: Trace, input: Any, p: float = 0.5, training: bool = True, inp
 
 
 @lowers("F.group_norm")
-def group_norm(trace: Trace, input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Lazy:
+def group_norm(
+    trace: Trace, input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Lazy:
     dtype = widening_dtype(trace, "group_norm")
     x = autocast(trace, trace.lazy(input), dtype)
     require(math.prod(x.shape) > integer(num_groups))
@@ -120,7 +122,9 @@ def interpolate(
 
 def _pool(trace: Trace, input: Any, mean: bool, kernel_size: Any, stride: Any, padding: Any) -> Lazy:
     x = trace.lazy(input)
-    value = trace.graph.pool2d(x.value, mean, pair(kernel_size), pair(kernel_size if stride is None else stride), pair(padding))
+    value = trace.graph.pool2d(
+        x.value, mean, pair(kernel_size), pair(kernel_size if stride is None else stride), pair(padding)
+    )
     return trace.computed(value, image_order(x))
 
 

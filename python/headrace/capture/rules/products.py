@@ -77,7 +77,9 @@ def baddbmm(trace: Trace, input: Any, batch1: Any, batch2: Any, *, beta: float =
     return _scaled_sum(trace, input, bmm(trace, batch1, batch2), beta, alpha)
 
 
-def _convolve(trace: Trace, x: Lazy, kernel: Lazy, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int) -> int:
+def _convolve(
+    trace: Trace, x: Lazy, kernel: Lazy, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
+) -> int:
     require(kernel.rank == 4)
     stride, dilation = pair(stride), pair(dilation)
     if padding == "same":
@@ -87,13 +89,28 @@ def _convolve(trace: Trace, x: Lazy, kernel: Lazy, bias: Any, stride: Any, paddi
     else:
         before = after = list(pair(0 if padding == "valid" else padding))
     return trace.graph.conv2d(
-        x.value, kernel.value, _bias(trace, bias), stride, dilation, before, after, integer(groups), _tf32(trace, x, "conv")
+        x.value,
+        kernel.value,
+        _bias(trace, bias),
+        stride,
+        dilation,
+        before,
+        after,
+        integer(groups),
+        _tf32(trace, x, "conv"),
     )
 
 
 @lowers("conv2d")
 def conv2d(
-    trace: Trace, input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    trace: Trace,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
 ) -> Lazy:
     x, kernel = _operands(trace, input, weight)
     return trace.computed(_convolve(trace, x, kernel, bias, stride, padding, dilation, groups), image_order(x, kernel))
@@ -101,7 +118,14 @@ def conv2d(
 
 @lowers("conv1d")
 def conv1d(
-    trace: Trace, input: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    trace: Trace,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
 ) -> Lazy:
     x, kernel = _operands(trace, input, weight)
     require(x.rank == kernel.rank == 3)

@@ -61,11 +61,14 @@ class AttentionKernel final : public OpKernel<Attention> {
     const Matrix values = head_of(launch, Attention::kValue, task);
     const Split blocks{op().causal ? std::min(keys.rows, task.queries.end()) : keys.rows, kBlockKeys};
     for (int64_t i = 0; i < blocks.count(); ++i) {
-      multiply({as_floats(keys.row_block(blocks[i]), spare), queries, scores, state.queries});
+      Prefetcher next(values.row_block(blocks[i]));
+      multiply({as_floats(keys.row_block(blocks[i]), spare), queries, scores, state.queries}, next);
       if (op().causal) hide_later_keys(task.queries, blocks[i], scores);
       if (has(Attention::kMask)) apply_mask(launch, task, blocks[i], scores, spare);
       weigh_scores(state, scores, blocks[i].size);
-      multiply({as_floats(values.row_block(blocks[i]), spare).transposed(), scores, state.output, state.queries, true});
+      next = Prefetcher(keys.row_block(blocks.after(i)));
+      multiply({as_floats(values.row_block(blocks[i]), spare).transposed(), scores, state.output, state.queries, true},
+               next);
     }
 
     divide_by_totals(state);

@@ -25,8 +25,9 @@ class IotaKernel final : public OpKernel<Iota> {
 // Where the result is dense, the source's elements are gathered straight into it.
 class CopyKernel final : public OpKernel<Copy> {
  public:
-  CopyKernel(const Copy& op, const KernelSpec& spec)
-      : OpKernel(op, spec), layouts_(coalesce(std::array{result(), operand(0)})) {}
+  // `layouts` are the result's and the source's, coalesced.
+  CopyKernel(const Copy& op, const KernelSpec& spec, std::vector<Layout> layouts)
+      : OpKernel(op, spec), layouts_(std::move(layouts)) {}
 
   void launch(const Launch& launch) const override {
     const Layout& to = layouts_[0];
@@ -47,6 +48,59 @@ class CopyKernel final : public OpKernel<Copy> {
 
  private:
   std::vector<Layout> layouts_;
+};
+
+// Where the source's contiguous axis is not the result's: squares small enough that both sides use whole cache lines.
+class TransposeKernel final : public OpKernel<Copy> {
+ public:
+  // `layouts` are the result's and the source's, coalesced; the source's contiguous axis is their last but one.
+  TransposeKernel(const Copy& op, const KernelSpec& spec, std::vector<Layout> layouts)
+      : OpKernel(op, spec), to_(std::move(layouts[0])), from_(std::move(layouts[1])) {}
+
+  std::string_view name() const override { return "copy_transpose"; }
+
+  void launch(const Launch& launch) const override {
+    const size_t last = to_.rank() - 1;
+    const Split rows{to_.shape[last - 1], kSide};
+    const Split columns{to_.shape[last], kSide};
+    const int64_t strips = to_.elements() / rows.total / columns.total * rows.count();
+    parallel_for(split_rows(strips, kSide * columns.total), [&](Range range) {
+      for (int64_t strip = range.begin; strip < range.end(); ++strip) {
+        const Range block = rows[strip % rows.count()];
+        const int64_t first = (strip / rows.count() * rows.total + block.begin) * columns.total;
+        const Source from = source(launch, 0) + offset_at(from_, first);
+        const Target to = target(launch) + offset_at(to_, first);
+        for (int64_t i = 0; i < columns.count(); ++i) {
+          copy_square(from + columns[i].begin * from_.strides[last], to + columns[i].begin * to_.strides[last],
+                      block.size, columns[i].size);
+        }
+      }
+    });
+  }
+
+  static constexpr int64_t kSide = 32;
+
+ private:
+  // Through a buffer, since rows a power of two apart would evict each other from the cache.
+  void copy_square(Source from, Target to, int64_t rows, int64_t columns) const {
+    std::array<int64_t, kSide * kSide> storage;
+    const Target buffer{storage.data(), from.dtype};
+    for (int64_t column = 0; column < columns; ++column) {
+      copy_strided(from + column * from_.strides.back(), 1, (buffer + column * kSide).address, 1, rows);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      copy_strided({(buffer + row).address, from.dtype}, kSide, (to + row * to_.strides[to_.rank() - 2]).address,
+                   to_.strides.back(), columns);
+    }
+  }
+
+  static int64_t offset_at(const Layout& layout, int64_t element) {
+    int64_t found = 0;
+    for_each_run(layout, {element, 1}, [&](int64_t offset, Range /*run*/) { found = offset; });
+    return found;
+  }
+
+  Layout to_, from_;
 };
 
 class GatherKernel final : public OpKernel<Gather> {
@@ -76,7 +130,13 @@ std::unique_ptr<Kernel> prepare(const Iota& op, const KernelSpec& spec) {
 }
 
 std::unique_ptr<Kernel> prepare(const Copy& op, const KernelSpec& spec) {
-  return std::make_unique<CopyKernel>(op, spec);
+  std::vector<Layout> layouts = coalesce(std::array{spec.result, spec.operands[0].value()});
+  const Layout& from = layouts[1];
+  if (from.rank() > 1 && from.strides[from.rank() - 2] == 1 && from.strides.back() > 1 &&
+      from.shape.back() > TransposeKernel::kSide) {
+    return std::make_unique<TransposeKernel>(op, spec, std::move(layouts));
+  }
+  return std::make_unique<CopyKernel>(op, spec, std::move(layouts));
 }
 
 std::unique_ptr<Kernel> prepare(const Gather& op, const KernelSpec& spec) {

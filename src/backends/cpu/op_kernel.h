@@ -29,12 +29,21 @@ class OpKernel : public Kernel {
     return has(index) ? Source{launch.operands[index], operand(index).dtype} : Source{};
   }
   Target target(const Launch& launch) const { return {launch.result, result_.dtype}; }
-  // Two axes of an operand, from `offset` elements on.
+  // Two axes of an operand, with no address.
+  Matrix matrix_shape(size_t index, size_t row_axis = 0, size_t column_axis = 1) const {
+    const Layout& layout = operand(index);
+    return {{nullptr, layout.dtype},
+            layout.shape[row_axis],
+            layout.shape[column_axis],
+            layout.strides[row_axis],
+            layout.strides[column_axis]};
+  }
+  // The same in a launch, from `offset` elements on.
   Matrix matrix(const Launch& launch, size_t index, size_t row_axis = 0, size_t column_axis = 1,
                 int64_t offset = 0) const {
-    const Layout& layout = operand(index);
-    return {source(launch, index) + offset, layout.shape[row_axis], layout.shape[column_axis], layout.strides[row_axis],
-            layout.strides[column_axis]};
+    Matrix view = matrix_shape(index, row_axis, column_axis);
+    view.data = source(launch, index) + offset;
+    return view;
   }
 
  private:

@@ -4,60 +4,22 @@
 #include "backends/cpu/kernel_factories.h"
 #include "backends/cpu/op_kernel.h"
 #include "backends/cpu/simd/epilogue.h"
-#include "backends/cpu/simd/multiply.h"
-#include "backends/cpu/simd/pack.h"
+#include "backends/cpu/tiling.h"
 
 namespace headrace::cpu {
 namespace {
-
-// Cuts products [rows, depth] x [depth, any width] into tasks, and owns their scratch.
-class Tiling {
- public:
-  // `panels` counts those of all the products together.
-  Tiling(int64_t rows, int64_t depth, int64_t panels, DType dtype)
-      : rows_(split_product_rows(rows, panels)),
-        depth_(Split::evenly(depth, kMostDepth, kPadFloats)),
-        panels_(panels),
-        workers_(rows_.count() * panels, (2 * rows_.step + depth_.step) * kPanelColumns +
-                                             (dtype == DType::kFloat32 ? 0 : rows_.step * depth_.step)) {}
-
-  int64_t scratch_bytes() const { return workers_.scratch_bytes(); }
-
-  void run(const Launch& launch, const std::function<void(Range rows, int64_t panel, float* own)>& work) const {
-    workers_.run(rows_.count() * panels_, launch.scratch,
-                 [&](int64_t task, float* own) { work(rows_[task / panels_], task % panels_, own); });
-  }
-
-  // a b, left in the first or second of a task's two places for sums.
-  const float* product(const Matrix& a, const Matrix& b, float* own, int64_t place = 0) const {
-    float* sums = own + place * rows_.step * kPanelColumns;
-    float* panel = own + 2 * rows_.step * kPanelColumns;
-    float* widened = panel + depth_.step * kPanelColumns;
-    for (int64_t i = 0; i < depth_.count(); ++i) {
-      pack(b.row_block(depth_[i]), panel, kPanelColumns);
-      multiply({as_floats(a.column_block(depth_[i]), widened), panel, sums, b.columns, i > 0});
-    }
-    return sums;
-  }
-
- private:
-  static constexpr int64_t kMostDepth = 512;
-
-  Split rows_, depth_;
-  int64_t panels_;
-  Workers workers_;
-};
 
 class LinearKernel final : public OpKernel<Linear> {
  public:
   using OpKernel::OpKernel;
 
+  std::string_view name() const override { return tiling_.uses_onednn() ? "linear_onednn" : "linear"; }
   int64_t scratch_bytes() const override { return tiling_.scratch_bytes(); }
 
   void launch(const Launch& launch) const override {
     const Matrix weight = matrix(launch, Linear::kWeight).transposed();
     const Source bias = source(launch, Linear::kBias);
-    tiling_.run(launch, [&](Range rows, int64_t panel, float* own) {
+    tiling_.run(launch.scratch, [&](Range rows, int64_t panel, float* own) {
       const Matrix x = matrix(launch, Linear::kX).row_block(rows);
       const Range columns = panels_[panel];
       const Range gates{panels_.total + columns.begin, columns.size};
@@ -77,7 +39,9 @@ class LinearKernel final : public OpKernel<Linear> {
 
  private:
   Split panels_{result().shape[1], kPanelColumns};
-  Tiling tiling_{result().shape[0], operand(Linear::kX).shape[1], panels_.count(), result().dtype};
+  // If gated, each half of the weight is a product of its own.
+  Tiling tiling_{matrix_shape(Linear::kX), matrix_shape(Linear::kWeight, 1, 0).column_block({0, panels_.total}),
+                 panels_.count()};
 };
 
 class GroupedLinearKernel final : public OpKernel<GroupedLinear> {
@@ -87,7 +51,7 @@ class GroupedLinearKernel final : public OpKernel<GroupedLinear> {
   int64_t scratch_bytes() const override { return tiling_.scratch_bytes(); }
 
   void launch(const Launch& launch) const override {
-    tiling_.run(launch, [&](Range rows, int64_t index, float* own) {
+    tiling_.run(launch.scratch, [&](Range rows, int64_t index, float* own) {
       const Panel& panel = panels_[index];
       const Matrix weight = matrix(launch, GroupedLinear::weight(panel.part)).row_block(panel.columns).transposed();
       finish({.rows = rows.size,
@@ -118,17 +82,18 @@ class GroupedLinearKernel final : public OpKernel<GroupedLinear> {
   }
 
   std::vector<Panel> panels_ = list_panels();
-  Tiling tiling_{result().shape[0], operand(GroupedLinear::kX).shape[1], std::ssize(panels_), result().dtype};
+  Tiling tiling_{matrix_shape(GroupedLinear::kX), {}, std::ssize(panels_), /*alike=*/false};
 };
 
 class MatMulKernel final : public OpKernel<MatMul> {
  public:
   using OpKernel::OpKernel;
 
+  std::string_view name() const override { return tiling_.uses_onednn() ? "matmul_onednn" : "matmul"; }
   int64_t scratch_bytes() const override { return tiling_.scratch_bytes(); }
 
   void launch(const Launch& launch) const override {
-    tiling_.run(launch, [&](Range rows, int64_t panel, float* own) {
+    tiling_.run(launch.scratch, [&](Range rows, int64_t panel, float* own) {
       const int64_t batch = panel / panels_.count();
       const Range columns = panels_[panel % panels_.count()];
       const auto offset = [&](const Layout& layout) {
@@ -146,8 +111,8 @@ class MatMulKernel final : public OpKernel<MatMul> {
 
  private:
   Split panels_{result().shape[3], kPanelColumns};
-  Tiling tiling_{result().shape[2], operand(MatMul::kA).shape[3],
-                 result().shape[0] * result().shape[1] * panels_.count(), result().dtype};
+  Tiling tiling_{matrix_shape(MatMul::kA, 2, 3), matrix_shape(MatMul::kB, 2, 3),
+                 result().shape[0] * result().shape[1] * panels_.count()};
 };
 
 }  // namespace

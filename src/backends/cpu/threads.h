@@ -26,6 +26,8 @@ struct Split {
   }
   int64_t count() const { return ceil_div(total, step); }
   Range operator[](int64_t index) const { return {index * step, std::min(step, total - index * step)}; }
+  // The next piece, or an empty one after the last.
+  Range after(int64_t index) const { return index + 1 < count() ? (*this)[index + 1] : Range{}; }
 };
 
 // How many threads the caller allows at present.

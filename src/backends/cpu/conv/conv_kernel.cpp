@@ -5,15 +5,27 @@
 
 namespace headrace::cpu {
 
-TapRows ConvKernel::pack_taps(const Launch& launch, Range outputs, Range inputs, float* buffer) const {
+std::optional<Matrix> ConvKernel::row_major_taps(const Launch& launch, Range outputs, Range inputs) const {
   const Strides& strides = operand(Conv2d::kWeight).strides;
-  const int64_t height = weight_shape()[2];
-  const int64_t width = weight_shape()[3];
-  const Matrix first_tap = matrix(launch, Conv2d::kWeight, 1, 0).row_block(inputs).column_block(outputs);
-  if (strides[1] == taps() && (height == 1 || strides[2] == width) && (width == 1 || strides[3] == 1)) {
-    pack({first_tap.data, inputs.size * taps(), outputs.size, 1, strides[0]}, buffer, kPanelColumns);
+  const Shape& shape = weight_shape();
+  if (strides[1] != taps() || (shape[2] > 1 && strides[2] != shape[3]) || (shape[3] > 1 && strides[3] != 1))
+    return std::nullopt;
+  const Source first = source(launch, Conv2d::kWeight) + (outputs.begin * strides[0] + inputs.begin * taps());
+  return Matrix{first, inputs.size * taps(), outputs.size, 1, strides[0]};
+}
+
+Prefetcher ConvKernel::prefetch_taps(const Launch& launch, Range outputs, Range inputs) const {
+  return Prefetcher(row_major_taps(launch, outputs, inputs).value_or(Matrix{.rows = 0}));
+}
+
+TapRows ConvKernel::pack_taps(const Launch& launch, Range outputs, Range inputs, float* buffer) const {
+  if (const std::optional<Matrix> whole = row_major_taps(launch, outputs, inputs)) {
+    pack(*whole, buffer, kPanelColumns);
     return {buffer, taps() * kPanelColumns, kPanelColumns};
   }
+  const Strides& strides = operand(Conv2d::kWeight).strides;
+  const int64_t width = weight_shape()[3];
+  const Matrix first_tap = matrix(launch, Conv2d::kWeight, 1, 0).row_block(inputs).column_block(outputs);
   for (int64_t tap = 0; tap < taps(); ++tap) {
     Matrix block = first_tap;
     block.data = block.data + tap / width * strides[2] + tap % width * strides[3];
@@ -35,6 +47,12 @@ void ConvKernel::finish_pixels(const Launch& launch, Pixel first, int64_t count,
           .residual_stride = stride(Conv2d::kResidual, 2),
           .result = target(launch) + (offset_of(result(), first) + outputs.begin),
           .result_stride = result().strides[2]});
+}
+
+void ConvKernel::finish_block(const Launch& launch, Range pixels, Range outputs, const float* sums) const {
+  for_each_row(result(), pixels, [&](Pixel first, Range run) {
+    finish_pixels(launch, first, run.size, outputs, sums + run.begin * kPanelColumns);
+  });
 }
 
 }  // namespace headrace::cpu

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/op_kernel.h"
 #include "backends/cpu/pixels.h"
+#include "backends/cpu/prefetcher.h"
 #include "backends/cpu/simd/winograd_transforms.h"
 
 namespace headrace::cpu {
@@ -30,11 +31,23 @@ class ConvKernel : public OpKernel<Conv2d> {
   // Transposes the weights of a panel of output channels into `buffer`, which holds inputs.size * taps() of its rows.
   TapRows pack_taps(const Launch& launch, Range outputs, Range inputs, float* buffer) const;
 
+  // Fetches what pack_taps will read, if the weight is row-major.
+  Prefetcher prefetch_taps(const Launch& launch, Range outputs, Range inputs) const;
+
   // Applies the epilogue to `count` pixels of one row, whose sums are kPanelColumns apart.
   void finish_pixels(const Launch& launch, Pixel first, int64_t count, Range outputs, const float* sums) const;
+  // The same for pixels that may span rows and images.
+  void finish_block(const Launch& launch, Range pixels, Range outputs, const float* sums) const;
+
+ private:
+  // [inputs * taps, outputs], where each output's channels and taps are contiguous.
+  std::optional<Matrix> row_major_taps(const Launch& launch, Range outputs, Range inputs) const;
 };
 
 std::unique_ptr<Kernel> make_direct_conv(const Conv2d& op, const KernelSpec& spec);
+std::unique_ptr<Kernel> make_depthwise_conv(const Conv2d& op, const KernelSpec& spec);
+// For one tap and one group, where the pixels of x are those of the result, `pixel_stride` apart.
+std::unique_ptr<Kernel> make_pointwise_conv(const Conv2d& op, const KernelSpec& spec, int64_t pixel_stride);
 // For 3x3 taps with stride and dilation of 1, in one group.
 std::unique_ptr<Kernel> make_winograd_conv(const Conv2d& op, const KernelSpec& spec, int64_t tile);
 

@@ -4,6 +4,7 @@
 #include "backends/cpu/conv/conv_kernel.h"
 #include "backends/cpu/simd/multiply.h"
 #include "backends/cpu/simd/pack.h"
+#include "backends/cpu/tiling.h"
 
 namespace headrace::cpu {
 namespace {
@@ -12,7 +13,7 @@ class DirectConvKernel final : public ConvKernel {
  public:
   using ConvKernel::ConvKernel;
 
-  std::string_view name() const override { return pixel_stride_ ? "conv2d_pointwise" : "conv2d_direct"; }
+  std::string_view name() const override { return "conv2d_direct"; }
   int64_t scratch_bytes() const override { return workers_.scratch_bytes(); }
 
   void launch(const Launch& launch) const override {
@@ -24,14 +25,6 @@ class DirectConvKernel final : public ConvKernel {
 
  private:
   static constexpr int64_t kMostDepth = 576;
-
-  // If each patch is one pixel and they are evenly spaced, x is the product's matrix as it lies.
-  std::optional<int64_t> find_pixel_stride() const {
-    const Layout& x = operand(Conv2d::kX);
-    if (taps() != 1 || op().stride != Size2d{1, 1} || pixel_count(x) != pixel_count(result())) return std::nullopt;
-    const std::optional<Strides> strides = reshape_strides(x.shape, x.strides, {pixel_count(x), x.shape[3]});
-    return strides ? std::optional(strides->front()) : std::nullopt;
-  }
 
   Split split_channels() const {
     const int64_t limit = std::max<int64_t>(kMostDepth / taps(), 1);
@@ -49,14 +42,10 @@ class DirectConvKernel final : public ConvKernel {
       const Range channels = channels_[i];
       pack_weights(launch, outputs, channels, weights, spare);
       const Source x = source(launch, Conv2d::kX) + (group * channels_.total + channels.begin);
-      multiply({patches(x, pixels, channels.size, spare), weights, sums, outputs.size, i > 0});
+      Prefetcher next = prefetch_taps(launch, outputs, channels_.after(i));
+      multiply({patches(x, pixels, channels.size, spare), weights, sums, outputs.size, i > 0}, next);
     }
-    for (int64_t done = 0; done < pixels.size;) {
-      const Pixel first = pixel_at(result(), pixels.begin + done);
-      const int64_t count = std::min(pixels.size - done, result().shape[2] - first.x);
-      finish_pixels(launch, first, count, outputs, sums + done * kPanelColumns);
-      done += count;
-    }
+    finish_block(launch, pixels, outputs, sums);
   }
 
   // In the patches' order: by tap, then by channel.
@@ -69,32 +58,32 @@ class DirectConvKernel final : public ConvKernel {
   }
 
   Matrix patches(Source x, Range pixels, int64_t channels, float* buffer) const {
-    if (pixel_stride_) {
-      return as_floats({x + pixels.begin * *pixel_stride_, pixels.size, channels, *pixel_stride_}, buffer);
-    }
-    const int64_t width = weight_shape()[3];
-    const bool taps_adjoin = !op().upsample && op().dilation[1] * stride(Conv2d::kX, 2) == channels;
-    for (int64_t row = 0; row < pixels.size; ++row) {
-      const Pixel pixel = pixel_at(result(), pixels.begin + row);
-      float* to = buffer + row * padded(depth_);
-      for (int64_t tap_y = 0; tap_y < weight_shape()[2]; ++tap_y) {
-        for (int64_t tap_x = 0; tap_x < width;) {
-          const Source from = under_tap(x, pixel, tap_y, tap_x);
-          const int64_t count = from && taps_adjoin && under_tap(x, pixel, tap_y, width - 1) ? width - tap_x : 1;
-          if (from) {
-            convert(from, {to}, count * channels);
-          } else {
-            std::fill_n(to, channels, 0.F);
-          }
-          to += count * channels;
-          tap_x += count;
-        }
-      }
-    }
+    for_each_row(result(), pixels, [&](Pixel pixel, Range run) {
+      for (int64_t row = run.begin; row < run.end(); ++row, ++pixel.x)
+        gather_patch(x, pixel, channels, buffer + row * padded(depth_));
+    });
     return {{buffer}, pixels.size, taps() * channels, padded(depth_)};
   }
 
-  std::optional<int64_t> pixel_stride_ = find_pixel_stride();
+  void gather_patch(Source x, Pixel pixel, int64_t channels, float* to) const {
+    const int64_t width = weight_shape()[3];
+    // With few channels, copying a whole row of taps at once is several times faster.
+    const bool taps_adjoin = !op().upsample && op().dilation[1] * stride(Conv2d::kX, 2) == channels;
+    for (int64_t tap_y = 0; tap_y < weight_shape()[2]; ++tap_y) {
+      for (int64_t tap_x = 0; tap_x < width;) {
+        const Source from = under_tap(x, pixel, tap_y, tap_x);
+        const int64_t count = from && taps_adjoin && under_tap(x, pixel, tap_y, width - 1) ? width - tap_x : 1;
+        if (from) {
+          convert(from, {to}, count * channels);
+        } else {
+          std::fill_n(to, channels, 0.F);
+        }
+        to += count * channels;
+        tap_x += count;
+      }
+    }
+  }
+
   Split channels_ = split_channels();  // Of one group, as the panels are.
   Split panels_{weight_shape()[0] / op().groups, kPanelColumns};
   int64_t all_panels_ = op().groups * panels_.count();

@@ -46,9 +46,10 @@ class WinogradConvKernel final : public ConvKernel {
   }
 
  private:
-  static constexpr int64_t kBlockTiles = 66;
+  // Transforming the weights costs about as much as four tiles do. Past this size, a block's sums outgrow the cache.
+  static constexpr int64_t kBlockTiles = 16 * kProductRows;
   static constexpr int64_t kChunkChannels = 32;
-  static constexpr int64_t kRoundFloats = int64_t{8} << 20;
+  static constexpr int64_t kRoundFloats = int64_t{8} << 20;  // Exceeded only to give every thread a task.
 
   Pixel corner_of(int64_t tile) const {
     const Pixel place = pixel_at(tile_rows_, tile_columns_, tile);
@@ -89,12 +90,14 @@ class WinogradConvKernel final : public ConvKernel {
       const Range channels = channels_[chunk];
       transform_taps(form_, pack_taps(launch, outputs, channels, spare), channels.size, outputs.size, weights);
       const Planes patches = patch_planes(block, chunk);
+      Prefetcher next = prefetch_taps(launch, outputs, channels_.after(chunk));
       for (int64_t plane = 0; plane < form_.planes(); ++plane) {
         multiply({{{patches.data + plane * patches.stride}, tiles.size, channels.size, channels_.step},
                   weights.data + plane * weights.stride,
                   sums.data + plane * sums.stride,
                   outputs.size,
-                  chunk > 0});
+                  chunk > 0},
+                 next);
       }
     }
     for (int64_t i = 0; i < tiles.size; ++i) {

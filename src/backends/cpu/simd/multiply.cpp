@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kMostVectors = kLanes == 16 ? 4 : 2;
 
 template <int64_t kRows, int64_t kVectors>
-void multiply_block(const PanelProduct& product, int64_t row, int64_t column) {
+void multiply_block(const PanelProduct& product, int64_t row, int64_t column, Prefetcher& next) {
   const int64_t row_stride = product.a.row_stride;
   const int64_t depth_stride = product.a.column_stride;
   const float* a = product.a.data.as<float>() + row * row_stride;
@@ -25,12 +25,15 @@ void multiply_block(const PanelProduct& product, int64_t row, int64_t column) {
   Floats sums[kRows * kVectors];
 #pragma GCC unroll 24
   for (Floats& sum : sums) sum = splat(0);
+  Prefetcher ahead = next;  // A local copy stays in registers.
   for (int64_t left = product.a.columns; left > 0; --left, a += depth_stride, b += kPanelColumns) {
+    ahead.step();
 #pragma GCC unroll 24
     for (int64_t i = 0; i < kRows * kVectors; ++i) {
       sums[i] = hn::MulAdd(splat(a[i / kVectors * row_stride]), load(b + i % kVectors * kLanes), sums[i]);
     }
   }
+  next = ahead;
   const bool accumulate = product.accumulate;
 #pragma GCC unroll 24
   for (int64_t i = 0; i < kRows * kVectors; ++i) {
@@ -51,16 +54,26 @@ HWY_INLINE auto block_function(int64_t rows, int64_t vectors) {
   return &multiply_block<kRows, kVectors>;
 }
 
-void multiply(const PanelProduct& product) {
+void multiply(const PanelProduct& product, Prefetcher& next) {
   const int64_t columns = padded(product.columns);
   for (int64_t row = 0; row < product.a.rows;) {
     // The last two blocks share their rows evenly, since a block of one or two rows is bound by loads.
     const int64_t left = product.a.rows - row;
     const int64_t rows = left <= kProductRows ? left : std::min(kProductRows, (left + 1) / 2);
     for (int64_t column = 0; column < columns; column += kMostVectors * kLanes) {
-      block_function<kProductRows, kMostVectors>(rows, (columns - column) / kLanes)(product, row, column);
+      block_function<kProductRows, kMostVectors>(rows, (columns - column) / kLanes)(product, row, column, next);
     }
     row += rows;
+  }
+}
+
+void add_scaled_columns(const Matrix& x, const float* factors, float* sums) {
+  const Matrix from = x;  // A local copy stays in registers across the stores.
+  for (int64_t row = 0; row < from.rows; ++row, sums += kPanelColumns) {
+    const Source values = from.data + row * from.row_stride;
+    for (int64_t i = 0; i < from.columns; i += kLanes) {
+      store(hn::MulAdd(load(values, i, from.columns), load(factors + i), load(sums + i)), sums + i);
+    }
   }
 }
 
@@ -72,8 +85,13 @@ HWY_AFTER_NAMESPACE();
 namespace headrace::cpu {
 
 HWY_EXPORT(multiply);
+HWY_EXPORT(add_scaled_columns);
 
-void multiply(const PanelProduct& product) { HWY_DYNAMIC_DISPATCH(multiply)(product); }
+void multiply(const PanelProduct& product, Prefetcher& next) { HWY_DYNAMIC_DISPATCH(multiply)(product, next); }
+
+void add_scaled_columns(const Matrix& x, const float* factors, float* sums) {
+  HWY_DYNAMIC_DISPATCH(add_scaled_columns)(x, factors, sums);
+}
 
 }  // namespace headrace::cpu
 #endif

@@ -2,19 +2,12 @@
 #pragma once
 
 #include "backends/cpu/matrix.h"
+#include "backends/cpu/prefetcher.h"
 
 namespace headrace::cpu {
 
 // Row counts that are multiples of this run fastest.
 constexpr int64_t kProductRows = 6;
-
-// Blocks of rows tall enough to pay for packing a panel, yet enough of them that every thread gets a few tasks.
-inline Split split_product_rows(int64_t rows, int64_t panels) {
-  const int64_t blocks_wanted = ceil_div(int64_t{4} * thread_count(), panels);
-  const int64_t limit =
-      std::clamp(round_up(ceil_div(rows, blocks_wanted), kProductRows), 8 * kProductRows, 48 * kProductRows);
-  return Split::evenly(rows, limit, kProductRows);
-}
 
 // sums [a.rows, columns] = a b, or += if `accumulate`.
 struct PanelProduct {
@@ -25,6 +18,10 @@ struct PanelProduct {
   bool accumulate = false;
 };
 
-void multiply(const PanelProduct& product);
+// Takes steps of `next` as it goes.
+void multiply(const PanelProduct& product, Prefetcher& next);
+
+// sums[row, column] += x(row, column) * factors[column], for x's contiguous columns; sums as in a PanelProduct.
+void add_scaled_columns(const Matrix& x, const float* factors, float* sums);
 
 }  // namespace headrace::cpu

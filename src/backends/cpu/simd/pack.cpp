@@ -116,7 +116,13 @@ Matrix as_floats(const Matrix& matrix, float* buffer) {
   return {{buffer}, matrix.rows, matrix.columns, padded(matrix.columns)};
 }
 
-void convert(Source from, Target to, int64_t count) { HWY_DYNAMIC_DISPATCH(convert)(from, to, count); }
+void convert(Source from, Target to, int64_t count) {
+  if (from.dtype == to.dtype) {
+    std::memmove(to.address, from.address, count * size_bytes(to.dtype));
+  } else {
+    HWY_DYNAMIC_DISPATCH(convert)(from, to, count);
+  }
+}
 
 }  // namespace headrace::cpu
 #endif

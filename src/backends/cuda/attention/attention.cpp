@@ -61,8 +61,22 @@ AttentionVariants variants_for(DType dtype, bool wgmma) {
   return wgmma ? wgmma_attention_bfloat16() : mma_attention_bfloat16();
 }
 
-const AttentionVariant& choose(AttentionVariants variants, const AttentionProblem& problem) {
-  return *std::ranges::find_if(variants, [&](const auto& variant) { return variant.head_size >= problem.head_size; });
+// Proportional to the time of a variant that runs one block on each SM. A block costs as if it had a few more keys, for
+// starting and finishing, and a few more queries, because fewer warps hide less latency.
+int64_t estimated_cost(const AttentionVariant& variant, const AttentionProblem& problem, int sm_count) {
+  constexpr int kExtraKeys = 128;
+  constexpr int kExtraQueries = 48;
+  const int64_t blocks = problem.batch * problem.heads * ceil_div(problem.queries, variant.block_queries);
+  return ceil_div(blocks, sm_count) * (round_up(problem.keys, variant.tile_keys) + kExtraKeys) *
+         (variant.block_queries + kExtraQueries);
+}
+
+// The cheapest of the variants that pad the head least.
+AttentionVariant choose(AttentionVariants variants, const AttentionProblem& problem, int sm_count) {
+  const auto head_size = &AttentionVariant::head_size;
+  const int padded_size = std::ranges::lower_bound(variants, problem.head_size, {}, head_size)->head_size;
+  return std::ranges::min(std::ranges::equal_range(variants, padded_size, {}, head_size), {},
+                          [&](const AttentionVariant& variant) { return estimated_cost(variant, problem, sm_count); });
 }
 
 class AttentionKernel final : public Kernel {
@@ -71,7 +85,7 @@ class AttentionKernel final : public Kernel {
       : problem_(describe(op, spec)), device_(device), masked_(mask_of(spec) != nullptr) {
     const DType dtype = spec.result.dtype;
     const bool wgmma = device.hopper && dtype != DType::kFloat32 && !masked_ && suits_wgmma(problem_);
-    variant_ = choose(variants_for(dtype, wgmma), problem_);
+    variant_ = choose(variants_for(dtype, wgmma), problem_, device.sm_count);
     name_ = fmt::format("attention_{}_{}x{}x{}", wgmma ? "wgmma" : "mma", variant_.block_queries, variant_.tile_keys,
                         variant_.head_size);
   }

@@ -21,50 +21,70 @@ __device__ __forceinline__ float mask_term(Element element) {
   } else {
     // Models mask with the type's lowest number. It has to stay finite: a whole row of it attends to every key alike.
     const auto term = static_cast<float>(element);
-    return term > -INFINITY ? fmaxf(term * kLog2E, -FLT_MAX) : term;
+    const float scaled = term * kLog2E;
+    return scaled == -INFINITY && term != -INFINITY ? -FLT_MAX : scaled;
   }
 }
 
-// Rows past the last query repeat it, and are never written.
-template <class Element, int kCount>
-__device__ __forceinline__ void add_mask(float (&scores)[kCount], const AttentionProblem& problem, int64_t head_offset,
-                                         int64_t first_query, int64_t first_key, int keys) {
+// Where a warp's tile of scores lies.
+struct ScorePlace {
+  int64_t mask_offset;  // Of the head.
+  int64_t first_query, first_key;
+  int keys;  // How many of the tile's exist.
+};
+
+// Rows and columns past the end repeat the last one, so that no load needs a branch; they are dropped later.
+// The loop stays rolled, which puts the terms on the stack: unrolled, it makes unmasked problems spill registers too.
+template <class Element, class Tiling>
+__device__ __forceinline__ void read_mask(ScoreFragments<Tiling>& terms, const AttentionProblem& problem,
+                                          const ScorePlace& place) {
   const AttentionMask& mask = problem.mask;
+  const Element* const first_column =
+      static_cast<const Element*>(mask.data) + place.mask_offset + place.first_key * mask.key_stride;
+#pragma unroll 8
+  for (int i = 0; i < Tiling::kTileKeys / 2; ++i) {
+    const int column = min(first_fragment_column() + fragment_column_offset(i), place.keys - 1);
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int64_t query = min(first_query + fragment_row(half), problem.queries - 1);
-    const Element* element = static_cast<const Element*>(mask.data) + head_offset + query * mask.query_stride +
-                             (first_key + first_fragment_column()) * mask.key_stride;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (fragment_half(i) != half) continue;
-      if (fragment_column_offset(i) < keys - first_fragment_column()) scores[i] += mask_term(*element);
-      element += (i % 2 == 0 ? 1 : 7) * mask.key_stride;
+    for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
+      const int64_t query = min(place.first_query + 16 * tile + fragment_row(fragment_half(i)), problem.queries - 1);
+      terms[tile][i] = mask_term(first_column[query * mask.query_stride + column * mask.key_stride]);
     }
   }
 }
 
-// Applies the mask, causality and the end of the keys to 16 rows of scores. Returns the factor that they still lack.
-template <class T, int kCount>
-__device__ __forceinline__ float restrict_scores(float (&scores)[kCount], const AttentionProblem& problem,
-                                                 int64_t mask_offset, int64_t first_query, int64_t first_key) {
-  constexpr int kTileKeys = 2 * kCount;
-  const int keys = static_cast<int>(min(problem.keys - first_key, int64_t{kTileKeys}));
+// Applies the mask, causality and the end of the keys. Returns the factor that the scores still lack.
+template <class Tiling>
+__device__ __forceinline__ float restrict_scores(ScoreFragments<Tiling>& scores, const AttentionProblem& problem,
+                                                 const ScorePlace& place) {
+  using T = typename Tiling::T;
   float factor = problem.log2_scale;
   // Leaving the factor to the softmax saves an instruction a score, but costs the last bits of very large scores.
   if (!SixteenBitFloat<T> || problem.mask.data != nullptr || !(factor > 0)) {
-    scale_rows(scores, {factor, factor});
+#pragma unroll
+    for (int tile = 0; tile < Tiling::kRowTiles; ++tile) scale_rows(scores[tile], {factor, factor});
     factor = 1;
+  }
+  const int64_t causal_end = problem.causal ? place.first_query + 1 - place.first_key : Tiling::kTileKeys;
+  const int first_row_end = static_cast<int>(min(causal_end, int64_t{place.keys}));
+  if (problem.mask.data == nullptr && first_row_end == Tiling::kTileKeys) return factor;
+
+  if (problem.mask.data != nullptr) {
+    ScoreFragments<Tiling> terms;
     if (problem.mask.is_bool) {
-      add_mask<bool>(scores, problem, mask_offset, first_query, first_key, keys);
-    } else if (problem.mask.data != nullptr) {
-      add_mask<T>(scores, problem, mask_offset, first_query, first_key, keys);
+      read_mask<bool, Tiling>(terms, problem, place);
+    } else {
+      read_mask<T, Tiling>(terms, problem, place);
+    }
+#pragma unroll
+    for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < Tiling::kTileKeys / 2; ++i) scores[tile][i] += terms[tile][i];
     }
   }
-  const int64_t first_row_end = problem.causal ? first_query + 1 - first_key : kTileKeys;
-  if (keys < kTileKeys || first_row_end < kTileKeys) {
-    const int end = static_cast<int>(min(first_row_end, int64_t{kTileKeys}));
-    hide_columns(scores, min(end + fragment_row(0), keys), min(end + fragment_row(1), keys));
+#pragma unroll
+  for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
+    const int end = first_row_end + 16 * tile;
+    hide_columns(scores[tile], min(end + fragment_row(0), place.keys), min(end + fragment_row(1), place.keys));
   }
   return factor;
 }
@@ -91,7 +111,7 @@ __global__ void __launch_bounds__(Tiling::kThreads) attend_with_mma(const __grid
   constexpr int kSliceThreads = Tiling::kRowWarps * kWarpSize;
   const int slice = Tiling::kSlices > 1 ? threadIdx.x / kSliceThreads : 0;
   const int slice_offset = slice * Tiling::kSliceBytes;
-  const int warp_row = threadIdx.x % kSliceThreads / kWarpSize * Tiling::kRowTiles * 16;
+  const int warp_row = warp_index() % Tiling::kRowWarps * Tiling::kRowTiles * 16;
   std::byte* const warp_corner = query_tile + warp_row * Tiling::kRowBytes + slice_offset;
 
   begin_kernel();
@@ -130,11 +150,9 @@ __global__ void __launch_bounds__(Tiling::kThreads) attend_with_mma(const __grid
     }
     if (first_key + kTileKeys < key_end) keys.template load<kTileKeys>(key_tile, first_key + kTileKeys);
 
-    float factor = 0;
-#pragma unroll
-    for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
-      factor = restrict_scores<T>(scores[tile], problem, mask_offset, first_query + warp_row + 16 * tile, first_key);
-    }
+    const int tile_keys = static_cast<int>(min(problem.keys - first_key, int64_t{kTileKeys}));
+    const float factor =
+        restrict_scores<Tiling>(scores, problem, {mask_offset, first_query + warp_row, first_key, tile_keys});
 #pragma unroll
     for (int tile = 0; tile < Tiling::kRowTiles; ++tile)
       scale_rows(results[tile], softmax[tile].absorb(scores[tile], factor));

@@ -11,6 +11,9 @@
 
 namespace headrace::cuda {
 
+// In a form that the compiler knows to be the same in all lanes.
+__device__ __forceinline__ int warp_index() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarpSize, 0); }
+
 // 0 for the thread's upper row and 1 for its lower one.
 __device__ constexpr int fragment_half(int index) { return index / 2 % 2; }
 
@@ -79,7 +82,7 @@ class RunningSoftmax {
  public:
   // Replaces each score by 2^(factor * score - the row's peak so far), where `factor` is positive. Returns the
   // factors that bring sums over the earlier tiles to the new peaks.
-  template <int kCount>
+  template <int kPolynomialEvery = 0, int kCount>
   __device__ __forceinline__ float2 absorb(float (&scores)[kCount], float factor) {
     float bases[2];
     float corrections[2];
@@ -95,7 +98,12 @@ class RunningSoftmax {
       peaks_[half] = peak;
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) scores[i] = power_of_two(fmaf(scores[i], factor, -bases[fragment_half(i)]));
+    for (int i = 0; i < kCount; ++i) {
+      const float exponent = fmaf(scores[i], factor, -bases[fragment_half(i)]);
+      const bool by_polynomial =
+          kPolynomialEvery > 0 && (i / 4 * 2 + i % 2) % (kPolynomialEvery + !kPolynomialEvery) == 1;
+      scores[i] = by_polynomial ? polynomial_power_of_two(exponent) : power_of_two(exponent);
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float total = fold_row(scores, half, [](float a, float b) { return a + b; });
@@ -112,6 +120,17 @@ class RunningSoftmax {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
     return power;
+  }
+
+  // Good to 1e-4, a fifth of float16's rounding, and leaves the special-function unit free.
+  __device__ __forceinline__ static float polynomial_power_of_two(float exponent) {
+    // Adding this rounds to a whole number and leaves it, biased as a float's exponent is, in the lowest bits.
+    constexpr float kRounder = 0x1.8p23F + 127;
+    asm("max.NaN.f32 %0, %0, 0fC2FE0000;" : "+f"(exponent));  // -127, which gives zero.
+    const float rounded = exponent + kRounder;
+    const float fraction = exponent - (rounded - kRounder);
+    const float power = fmaf(fmaf(fmaf(0.05500896F, fraction, 0.24221137F), fraction, 0.69328297F), fraction, 1.0F);
+    return power * __uint_as_float(__float_as_uint(rounded) << 23);
   }
 
   __device__ __forceinline__ static float normalizer(float total) {

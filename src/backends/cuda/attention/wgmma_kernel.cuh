@@ -49,7 +49,7 @@ class AttentionWarpgroup {
       start_scores();
       finish_scores<0>();
       if (ragged_keys < Tiling::kTileKeys) hide_columns(scores_, ragged_keys, ragged_keys);
-      softmax.absorb(scores_, arguments_.log2_scale);
+      softmax.template absorb<Tiling::kPolynomialEvery>(scores_, arguments_.log2_scale);
       round_weights();
       if constexpr (Tiling::kLateWait) rings_.values.wait_until_filled();
         // Each tile's softmax runs while the tensor cores weigh the values of the tile before.
@@ -60,7 +60,7 @@ class AttentionWarpgroup {
         start_values();
         end_turn();
         finish_scores<1>();
-        const float2 corrections = softmax.absorb(scores_, arguments_.log2_scale);
+        const float2 corrections = softmax.template absorb<Tiling::kPolynomialEvery>(scores_, arguments_.log2_scale);
         pin_registers(scores_);
         if constexpr (Tiling::kLateWait) {
           auto next = rings_.values;
@@ -81,7 +81,7 @@ class AttentionWarpgroup {
         end_turn();
         finish_scores<0>();
         if (tile == last_tile && ragged_keys < Tiling::kTileKeys) hide_columns(scores_, ragged_keys, ragged_keys);
-        correct_results(softmax.absorb(scores_, arguments_.log2_scale));
+        correct_results(softmax.template absorb<Tiling::kPolynomialEvery>(scores_, arguments_.log2_scale));
         round_weights();
         start_values();
         finish_values();
@@ -198,7 +198,7 @@ class AttentionWarpgroup {
       store_matrices(matrix_address(step), packed);
     }
     fence_shared_for_async();
-    const int warp_row = __shfl_sync(kWholeWarp, threadIdx.x % kWarpgroupThreads / kWarpSize * kWarpQueries, 0);
+    const int warp_row = warp_index() % 4 * kWarpQueries;
     __syncwarp();
     if (elect_one_lane()) {
 #pragma unroll

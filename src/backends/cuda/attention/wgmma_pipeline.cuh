@@ -29,6 +29,7 @@ struct WgmmaTiling {
   static constexpr bool kTurns = kFlags & 2;
   static constexpr bool kQueriesInRegisters = kFlags & 4;
   static constexpr bool kLateWait = kFlags & 8;
+  static constexpr int kPolynomialEvery = kFlags / 16;
 
   static constexpr int kConsumers = kRowGroups * kSlices;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;

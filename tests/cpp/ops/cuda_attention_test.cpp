@@ -1,0 +1,72 @@
+// Reaches each CUDA attention kernel by name. attention_test.cpp covers the op's meaning.
+#include <cmath>
+
+#include "support/large_test.h"
+
+namespace headrace::testing {
+namespace {
+
+using ::testing::EndsWith;
+using ::testing::StartsWith;
+
+struct Sizes {
+  int64_t heads, queries, keys, size;
+};
+
+class CudaAttentionTest : public LargeTest {
+ protected:
+  static Attention op(const Sizes& sizes) { return {.scale = 1 / std::sqrt(static_cast<float>(sizes.size))}; }
+
+  Operands operands(const Sizes& sizes, double value_mean = 0) {
+    const Shape keys{1, sizes.keys, sizes.heads, sizes.size};
+    return {normal({1, sizes.queries, sizes.heads, sizes.size}, 0, 2), normal(keys), normal(keys, value_mean), kAbsent};
+  }
+
+  // A mask keeps a problem from the Hopper kernel.
+  Operands masked_operands(const Sizes& sizes) {
+    Operands all = operands(sizes);
+    all[Attention::kMask] = broadcast(normal({sizes.keys}), {1, sizes.heads, sizes.queries, sizes.keys});
+    return all;
+  }
+
+  bool has_wgmma() const { return dtype() != DType::kFloat32 && backend().description().ends_with("(sm_90a)"); }
+};
+HEADRACE_TEST_ON(CudaAttentionTest, {"cuda"}, {kComputeFloats.begin(), kComputeFloats.end()});
+
+TEST_P(CudaAttentionTest, EveryMmaTiling) {
+  const auto head_sizes =
+      dtype() == DType::kFloat32 ? std::vector{40, 64, 80, 160, 512} : std::vector{48, 64, 80, 128, 160, 512};
+  for (const int size : head_sizes) {
+    const Sizes sizes{2, 135, 150, size};
+    const std::string kernel = check(op(sizes), masked_operands(sizes));
+    EXPECT_THAT(kernel, StartsWith("attention_mma_"));
+    EXPECT_THAT(kernel, EndsWith("x" + std::to_string(size)));
+  }
+}
+
+// The tensor cores truncate their sums. Left to them, values of one sign would drift by about 1e-4 over this many keys.
+TEST_P(CudaAttentionTest, LongSumsDoNotDrift) {
+  const Sizes sizes{1, 8, 16384, 40};
+  check_kernel(op(sizes), operands(sizes, /*value_mean=*/4));
+}
+
+TEST_P(CudaAttentionTest, InfiniteValueGivesInfiniteResults) {
+  const Sizes sizes{1, 20, 150, 64};
+  Operands all = operands(sizes);
+  all[Attention::kValue] = with_element(normal({1, sizes.keys, 1, sizes.size}), 1000, kInf);
+  // A small scale keeps every weight from rounding to zero, whose product with infinity is NaN.
+  check(Attention{.scale = 0.01F}, all);
+}
+
+class PastTwoBillionQueryElements : public CudaAttentionTest {};
+HEADRACE_TEST_ON(PastTwoBillionQueryElements, {"cuda"}, {DType::kFloat16});
+
+TEST_P(PastTwoBillionQueryElements, BothKernels) {
+  const Sizes sizes{2, 75, 20, 64};
+  check_periodic(op(sizes), operands(sizes), 1);
+  // The Hopper kernel takes only positive scales.
+  check_periodic(Attention{.scale = -0.125F}, operands(sizes), 1);
+}
+
+}  // namespace
+}  // namespace headrace::testing

@@ -16,8 +16,10 @@ bool is_packed(const Layout& weight) {
          (shape[1] == 1 || weight.strides[1] == shape[2] * shape[3]);
 }
 
-std::string_view unit_name(const Product& product, const Schedule& schedule) {
-  if (schedule.is_sm90()) return "wgmma";
+std::string unit_name(const Product& product, const Schedule& schedule) {
+  const TileShape& shape = schedule.shape;
+  if (schedule.is_sm90())
+    return fmt::format("wgmma_{}x{}{}", shape.rows, shape.columns, shape.alternates ? "_turns" : "");
   return product.is_exact() ? "fma" : "mma";
 }
 

@@ -8,7 +8,8 @@
 
 namespace headrace::cuda {
 
-// Its name is the op's, then "_folded" if it upsamples, then "_wgmma", "_mma" or "_fma", then "_split" if the depth is.
+// Its name is the op's, then "_folded" if it upsamples, then "_wgmma" and the tile's shape, "_mma" or "_fma", then
+// "_split" if the depth is.
 class ProductKernel final : public Kernel {
  public:
   ProductKernel(ProductSpec spec, const DeviceInfo& device);

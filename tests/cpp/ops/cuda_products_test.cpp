@@ -1,0 +1,154 @@
+// Reaches each CUDA product and convolution kernel by name. The rule that chooses among them looks at the number of
+// SMs, so these tests state one: with few, a small problem takes the many waves of a large one.
+#ifdef HEADRACE_WITH_CUDA
+
+#include "backends/cuda/kernel_factories.h"
+#include "support/op_test.h"
+
+namespace headrace::testing {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+constexpr int kH100Sms = 132;
+constexpr Conv2d kSame{.pad_before = {1, 1}, .pad_after = {1, 1}, .allow_tf32 = true};
+constexpr Conv2d kUpsampling{.pad_before = {1, 1}, .pad_after = {1, 1}, .upsample = true, .allow_tf32 = true};
+constexpr Linear kPlain{.allow_tf32 = true};
+constexpr Linear kGeglu{.activation = Activation::kGelu, .gated = true, .allow_tf32 = true};
+
+// The real back end, but for the device that its kernels are chosen for.
+class ChoosingFor final : public Backend {
+ public:
+  ChoosingFor(Backend& real, const cuda::DeviceInfo& device) : real_(real), device_(device) {}
+
+  std::unique_ptr<Kernel> prepare(const KernelSpec& spec) override {
+    if (const auto* linear = std::get_if<Linear>(&spec.op)) return cuda::prepare(*linear, spec, device_);
+    if (const auto* group = std::get_if<GroupedLinear>(&spec.op)) return cuda::prepare(*group, spec, device_);
+    return cuda::prepare(std::get<Conv2d>(spec.op), spec, device_);
+  }
+
+  std::string description() const override { return real_.description(); }
+  Capabilities capabilities() const override { return real_.capabilities(); }
+  std::unique_ptr<Arena> make_arena() override { return real_.make_arena(); }
+  void submit(Queue queue, const std::function<void()>& work) override { real_.submit(queue, work); }
+  std::unique_ptr<Recording> record(const std::function<void(Queue)>& work) override { return real_.record(work); }
+  void upload(Queue queue, std::span<const std::byte> from, void* to) override { real_.upload(queue, from, to); }
+  void download(Queue queue, const void* from, std::span<std::byte> to) override { real_.download(queue, from, to); }
+  void synchronize(Queue queue) override { real_.synchronize(queue); }
+
+ private:
+  Backend& real_;
+  cuda::DeviceInfo device_;
+};
+
+class CudaProductTest : public OpTest {
+ protected:
+  static bool on_hopper() { return cuda::query_device(0).hopper; }
+
+  // `shapes` are the operands'; an empty one is left out. Returns the kernel.
+  std::string check_on(int sm_count, bool hopper, const Op& op, const std::vector<Shape>& shapes) {
+    Operands operands;
+    Placement placement;
+    for (const Shape& shape : shapes) {
+      const size_t position = operands.size();
+      const bool is_weight = std::holds_alternative<GroupedLinear>(op) ? position % 2 == 1 : position == 1;
+      operands.push_back(shape.empty() ? kAbsent : Operand(is_weight ? unit_weight(shape) : normal(shape)));
+      placement.operands.push_back(shape.empty() ? std::nullopt : std::optional(Layout::row_major({dtype(), shape})));
+    }
+    const HostTensor expected = expected_result(op, operands);
+    placement.result = Layout::row_major(expected.type);
+    cuda::DeviceInfo device = cuda::query_device(0);
+    device.sm_count = sm_count;
+    device.hopper = hopper;
+    ChoosingFor choosing(backend(), device);
+    const RunResult run = run_kernel(choosing, op, operands, placement, /*replay=*/true);
+    // TF32 has the precision of float16.
+    const double tolerance = usual_tolerance(dtype() == DType::kFloat32 ? DType::kFloat16 : dtype());
+    EXPECT_TRUE(is_close(run.outputs[0], expected, tolerance)) << run.kernels[0];
+    return run.kernels[0];
+  }
+
+  static std::vector<Shape> linear(int64_t rows, int64_t in, int64_t out, bool residual = false) {
+    return {{rows, in}, {out, in}, {out}, residual ? Shape{rows, out} : Shape{}};
+  }
+
+  // 3x3, with bias, shift and residual.
+  static std::vector<Shape> conv(const Shape& x, int64_t out, int64_t scale = 1) {
+    return {x, {out, x[3], 3, 3}, {out}, {x[0], out}, {x[0], x[1] * scale, x[2] * scale, out}};
+  }
+};
+HEADRACE_TEST_ON(CudaProductTest, {"cuda"}, {kComputeFloats.begin(), kComputeFloats.end()});
+
+TEST_P(CudaProductTest, Sm80Kernel) {
+  EXPECT_EQ(check_on(2, false, kPlain, linear(300, 200, 264, true)), "linear_mma");
+  EXPECT_EQ(check_on(2, false, kGeglu, linear(300, 72, 400)), "linear_mma");
+  EXPECT_EQ(check_on(108, false, kGeglu, linear(70, 4104, 80)), "linear_mma_split");
+  EXPECT_EQ(check_on(2, false, kSame, conv({2, 13, 11, 24}, 136)), "conv2d_mma");
+  EXPECT_EQ(check_on(108, false, kSame, conv({2, 5, 6, 328}, 72)), "conv2d_mma_split");
+  EXPECT_EQ(check_on(2, false, kUpsampling, conv({2, 13, 11, 24}, 136, 2)), "conv2d_folded_mma");
+}
+
+TEST_P(CudaProductTest, ActivationsInTheTile) {
+  Linear op = kPlain;
+  for (const Activation activation : kActivations) {
+    op.activation = activation;
+    EXPECT_THAT(check_on(2, on_hopper(), op, linear(200, 64, 192)), Not(HasSubstr("split")));
+  }
+}
+
+TEST_P(CudaProductTest, TensorCoresTakeFloat32OnlyIfAllowed) {
+  EXPECT_EQ(kernel_for(Linear{}, linear(4096, 640, 640)).starts_with("linear_fma"), dtype() == DType::kFloat32);
+  EXPECT_THAT(kernel_for(kPlain, linear(4096, 640, 640)), HasSubstr(on_hopper() ? "linear_wgmma" : "linear_mma"));
+  EXPECT_EQ(kernel_for(Conv2d{.groups = 8}, {{1, 9, 9, 8}, {8, 1, 3, 3}, {}, {}, {}}), "conv2d_grouped");
+}
+
+class HopperProductTest : public CudaProductTest {
+ protected:
+  void SetUp() override {
+    CudaProductTest::SetUp();
+    if (IsSkipped() || HasFatalFailure()) return;
+    if (!on_hopper()) GTEST_SKIP() << "These kernels need a Hopper GPU.";
+  }
+};
+HEADRACE_TEST_ON(HopperProductTest, {"cuda"}, {kComputeFloats.begin(), kComputeFloats.end()});
+
+TEST_P(HopperProductTest, EveryTileShape) {
+  EXPECT_THAT(check_on(kH100Sms, true, kPlain, linear(300, 200, 96, true)), HasSubstr("wgmma"));
+  EXPECT_THAT(check_on(6, true, kPlain, linear(300, 200, 288, true)), HasSubstr("wgmma"));
+  EXPECT_THAT(check_on(4, true, kPlain, linear(2300, 200, 320, true)), HasSubstr("wgmma"));
+  EXPECT_THAT(check_on(4, true, kPlain, linear(2300, 200, 384, true)), HasSubstr("wgmma"));
+  EXPECT_THAT(check_on(4, true, kGeglu, linear(1100, 200, 448)), HasSubstr("wgmma"));
+}
+
+TEST_P(HopperProductTest, SplitDepth) {
+  EXPECT_THAT(check_on(kH100Sms, true, kPlain, linear(70, 4104, 96, true)), HasSubstr("split"));
+  EXPECT_THAT(check_on(kH100Sms, true, kGeglu, linear(70, 4104, 128)), HasSubstr("split"));
+  EXPECT_THAT(check_on(kH100Sms, true, kUpsampling, conv({1, 5, 6, 1000}, 40, 2)), HasSubstr("split"));
+}
+
+TEST_P(HopperProductTest, WindowsOverManyWaves) {
+  EXPECT_THAT(check_on(4, true, kSame, conv({3, 37, 29, 72}, 152)), HasSubstr("conv2d_wgmma"));
+  EXPECT_THAT(check_on(4, true, kUpsampling, conv({2, 21, 19, 72}, 120, 2)), HasSubstr("conv2d_folded_wgmma"));
+}
+
+TEST_P(HopperProductTest, GroupedPartsOfSeveralWidths) {
+  std::vector<Shape> shapes{{154, 136}};
+  for (int64_t part = 0; part < 19; ++part) {
+    const int64_t columns = 32 * (1 + part % 6);
+    shapes.insert(shapes.end(), {{columns, 136}, part % 2 == 0 ? Shape{columns} : Shape{}});
+  }
+  EXPECT_THAT(check_on(4, true, GroupedLinear{.allow_tf32 = true}, shapes), HasSubstr("grouped_linear_wgmma"));
+}
+
+TEST_P(HopperProductTest, HaloKernelReadsLargeWeightsAsTheyLie) {
+  const char* name = dtype() == DType::kFloat32 ? "conv2d_wgmma" : "conv2d_halo";
+  for (const Shape& x : {Shape{2, 8, 8, 640}, {3, 7, 9, 648}, {1, 15, 6, 640}, {2, 16, 16, 640}}) {
+    EXPECT_THAT(check_on(16, true, kSame, conv(x, 250)), HasSubstr(name));
+  }
+}
+
+}  // namespace
+}  // namespace headrace::testing
+
+#endif  // HEADRACE_WITH_CUDA

@@ -53,7 +53,8 @@ class CudaProductTest : public OpTest {
     for (const Shape& shape : shapes) {
       const size_t position = operands.size();
       const bool is_weight = std::holds_alternative<GroupedLinear>(op) ? position % 2 == 1 : position == 1;
-      operands.push_back(shape.empty() ? kAbsent : Operand(is_weight ? unit_weight(shape) : normal(shape)));
+      operands.push_back(shape.empty() ? kAbsent
+                                       : std::optional<Operand>(is_weight ? unit_weight(shape) : normal(shape)));
       placement.operands.push_back(shape.empty() ? std::nullopt : std::optional(Layout::row_major({dtype(), shape})));
     }
     const HostTensor expected = expected_result(op, operands);

@@ -56,6 +56,13 @@ class WinogradConvKernel final : public ConvKernel {
     return {place.image, place.y * form_.tile, place.x * form_.tile};
   }
 
+  // Smaller blocks, down to a limit, where there would otherwise be fewer tasks than threads.
+  Split split_tiles() const {
+    const int64_t tiles = result().shape[0] * tile_rows_ * tile_columns_;
+    const int64_t wanted = ceil_div(tiles, ceil_div(thread_count(), panels_.count()));
+    return Split::evenly(tiles, std::clamp(wanted, 3 * kProductRows, kBlockTiles));
+  }
+
   // Enough blocks to give each thread as many tasks, if they fit.
   int64_t blocks_in_round() const {
     const int64_t balanced = thread_count() / std::gcd<int64_t>(thread_count(), panels_.count());
@@ -114,9 +121,9 @@ class WinogradConvKernel final : public ConvKernel {
   WinogradForm form_;
   int64_t tile_rows_ = ceil_div(result().shape[1], form_.tile);
   int64_t tile_columns_ = ceil_div(result().shape[2], form_.tile);
-  Split blocks_ = Split::evenly(result().shape[0] * tile_rows_ * tile_columns_, kBlockTiles);
   Split channels_{weight_shape()[1], kChunkChannels};
   Split panels_{weight_shape()[0], kPanelColumns};
+  Split blocks_ = split_tiles();
   // Planes are an odd number of cache lines apart, or a transform's accesses would all meet in one set of the cache.
   int64_t patch_plane_floats_ = (blocks_.step * channels_.step) | kPadFloats;
   int64_t weight_plane_floats_ = channels_.step * kPanelColumns + kPadFloats;

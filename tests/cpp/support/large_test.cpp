@@ -1,6 +1,5 @@
 #include "support/large_test.h"
 
-#include <fstream>
 #include <set>
 
 #include "core/error.h"
@@ -13,22 +12,6 @@ constexpr int64_t kBoundary = int64_t{1} << 31;
 constexpr int64_t kSparePeriods = 5;
 constexpr int64_t kEvenSamples = 13;
 constexpr int64_t kUploadBytes = 4 << 20;
-constexpr int64_t kHostMarginBytes = int64_t{2} << 30;
-
-// The kernel hands out host pages that it does not have and then kills the process, so ask beforehand.
-int64_t free_host_bytes() {
-  int64_t bytes = 0;
-  std::ifstream meminfo("/proc/meminfo");
-  for (std::string word; meminfo >> word;) {
-    if (word == "MemAvailable:" && meminfo >> bytes) bytes *= 1024;
-  }
-  int64_t limit = 0;
-  int64_t used = 0;
-  if (std::ifstream("/sys/fs/cgroup/memory.max") >> limit && std::ifstream("/sys/fs/cgroup/memory.current") >> used) {
-    bytes = std::min(bytes, limit - used);
-  }
-  return bytes;
-}
 
 std::vector<std::byte> encoded(const Operand& operand) {
   const Layout& layout = operand.layout;
@@ -132,9 +115,6 @@ void LargeTest::check_periodic(const std::function<Op(int64_t)>& op_for, const O
   layouts[0] = whole;
   const LargeRun run(backend(), op_for(periods), layouts);
 
-  if (GetParam().device == "cpu" && run.total_bytes + kHostMarginBytes > free_host_bytes()) {
-    GTEST_SKIP() << "This needs " << (run.total_bytes >> 20) << " MiB of free memory.";
-  }
   const std::unique_ptr<Arena> arena = backend().make_arena();
   try {
     arena->resize(run.total_bytes);

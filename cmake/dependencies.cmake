@@ -22,6 +22,23 @@ if(HEADRACE_CPU)
   endif()
 endif()
 
+# oneDNN's Python package installs under its environment's prefix, which is a temporary one while pip builds a wheel.
+if(HEADRACE_CPU AND Python_EXECUTABLE)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "from importlib.metadata import distribution; print(distribution('onednn-devel-cpu-gomp').locate_file('../../..'))"
+    OUTPUT_VARIABLE onednn_prefix OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(onednn_prefix)
+    file(REAL_PATH ${onednn_prefix} onednn_prefix)
+    list(APPEND CMAKE_PREFIX_PATH ${onednn_prefix})
+    if(SKBUILD)
+      set(CMAKE_INSTALL_RPATH "$ORIGIN/../../..")  # From site-packages/headrace to the environment's lib.
+    else()
+      set(CMAKE_INSTALL_RPATH ${onednn_prefix}/lib)
+    endif()
+  endif()
+endif()
+
 if(HEADRACE_TESTS)
   set(INSTALL_GTEST OFF CACHE BOOL "")
   provide_library(GTest google/googletest 1.12 release-1.12.1)

@@ -69,7 +69,7 @@ prepare_system() {
 
 # Installs the package's dependencies with one extra of pyproject.toml, and links .venv to python/.
 install_python_packages() {
-  local stamp=$venv/installed-$1 wanted
+  local stamp=$venv/installed-$1 wanted build_needs
   wanted="$root $(cksum <"$root/pyproject.toml")"
   [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
   if [[ ! -x $venv/bin/headrace ]]; then
@@ -80,7 +80,10 @@ install_python_packages() {
   fi
   prepare_system
   say "Installing Python packages ($1)"
-  pip_install pip cmake ninja nanobind scikit-build-core --upgrade
+  mapfile -t build_needs < <("$venv/bin/python" -c '
+import sys, tomllib
+print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <"$root/pyproject.toml")
+  pip_install 'pip>=23.1' 'cmake>=3.25' ninja "${build_needs[@]}"
   # No CMake here: build_native makes the extension, in the tree that the C++ tests share.
   pip_install --no-build-isolation --config-settings wheel.cmake=false --editable "$root[$1]"
   echo "$wanted" >"$stamp"

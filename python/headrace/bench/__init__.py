@@ -1,0 +1,1 @@
+"""What `headrace bench` measures: `rows` lists the figures and `runner` takes them."""

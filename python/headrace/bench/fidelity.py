@@ -1,0 +1,58 @@
+"""What a result must pass before its time counts."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+import headrace
+from headrace import Error
+from headrace.bench.workloads import Inputs, Workload
+from headrace.measure import relative_error
+
+_FLOAT32_LIMIT = 1e-4
+_TIMES_PLAIN_ERROR = 1.5
+
+
+@contextmanager
+def _tf32_off() -> Iterator[None]:
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+class Reference:
+    """A call's true float32 result, and how far from it the fidelity rule lets another be."""
+
+    def __init__(self, workload: Workload, plain_model: nn.Module, inputs: Inputs) -> None:
+        is_float32 = workload.dtype == torch.float32
+        exact_model = plain_model if is_float32 else copy.deepcopy(plain_model).float()
+        with _tf32_off():
+            self._exact = workload.call(exact_model, {name: value.float() for name, value in inputs.items()})
+        self.limit = (
+            _FLOAT32_LIMIT
+            if is_float32
+            else _TIMES_PLAIN_ERROR * relative_error(workload.call(plain_model, inputs), self._exact)
+        )
+
+    def check(self, side: str, result: Tensor) -> float:
+        """Returns the result's error, or raises if that breaks the rule."""
+        error = relative_error(result, self._exact)
+        if not error <= self.limit < float("inf"):  # Written so that NaN fails.
+            raise Error(f"{side} is {error:.2e} from float32, and the fidelity rule allows {self.limit:.2e}")
+        return error
+
+
+def require_native(model: nn.Module) -> None:
+    """A fallback gives the right numbers too, so check who computed them."""
+    report = headrace.report(model)
+    if report.plain_calls or not report.native_ops:
+        raise Error(f"{type(model).__name__} ran plain, not through Headrace")
+    if report.fallback_ops:
+        raise Error(f"{type(model).__name__} fell back to PyTorch for {dict(report.fallback_ops)}")

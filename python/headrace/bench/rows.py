@@ -1,0 +1,148 @@
+"""The figures that Headrace is held to, and the experiments that give them."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal
+
+import torch
+
+from headrace.bench.experiments import Measurements, first_call, size_sweep, steady_call, unseen_sizes
+from headrace.bench.workloads import SD15, SDXL, VAE
+
+Experiment = Callable[[torch.device], Measurements]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A figure and the bound it should reach. `sides` is a format for the measurements behind it."""
+
+    title: str
+    value: Callable[[Measurements], float]
+    unit: str
+    comparison: Literal["at least", "at most"]
+    bound: float
+    sides: str
+
+    @property
+    def reach(self) -> str:
+        return f"{self.comparison} {self.bound:g}{self.unit}"
+
+    def is_met(self, value: float) -> bool:
+        return value >= self.bound if self.comparison == "at least" else value <= self.bound
+
+
+@dataclass(frozen=True)
+class Row:
+    """Experiments, each run in a new process, and the targets read from their joined measurements."""
+
+    name: str
+    device: Literal["cuda", "cpu"]
+    experiments: tuple[Experiment, ...]
+    targets: tuple[Target, ...]
+
+
+_SIDES = ("plain", "headrace")
+_TIMES = "plain {plain_ms:.1f}, Headrace {headrace_ms:.1f} ms"
+_GPU_TIMES = "plain {plain_ms:.1f}, graphed {graphed_ms:.1f}, Headrace {headrace_ms:.1f} ms"
+_SWEEP = tuple(itertools.product((1024, 1152, 1360, 1536), repeat=2))
+_UNSEEN = ((1152, 896), (1360, 1152))
+
+
+def _speed_up(title: str, baseline: str, bound: float, sides: str) -> Target:
+    return Target(
+        f"{title}, against {baseline}", lambda m: m[f"{baseline}_ms"] / m["headrace_ms"], "x", "at least", bound, sides
+    )
+
+
+def _sweep_peak_mib(measured: Measurements, side: str) -> float:
+    return max(measured[f"{side}_first_mib"], measured[f"{side}_second_mib"])
+
+
+ROWS = (
+    Row(
+        "sd15",
+        "cuda",
+        (partial(steady_call, SD15, (512, 512), 15),),
+        (_speed_up("step at 512x512", "graphed", 1.6, _GPU_TIMES),),
+    ),
+    Row(
+        "sdxl",
+        "cuda",
+        (partial(steady_call, SDXL, (1024, 1024), 9),),
+        (_speed_up("step at 1024x1024", "graphed", 1.2, _GPU_TIMES),),
+    ),
+    Row(
+        "vae",
+        "cuda",
+        (partial(steady_call, VAE, (1024, 1024), 7),),
+        (
+            _speed_up("decode at 1024x1024", "plain", 2.5, _GPU_TIMES),
+            Target(
+                "activation memory, against plain",
+                lambda m: m["headrace_mib"] / m["plain_mib"],
+                "x",
+                "at most",
+                0.5,
+                "plain {plain_mib:.0f}, Headrace {headrace_mib:.0f} MiB",
+            ),
+        ),
+    ),
+    Row(
+        "sdxl-start",
+        "cuda",
+        tuple(partial(first_call, SDXL, (1024, 1024), side) for side in _SIDES),
+        (
+            Target(
+                "accelerate and first step, new process",
+                lambda m: m["headrace_s"],
+                " s",
+                "at most",
+                3,
+                "plain {plain_s:.2f}, Headrace {headrace_s:.2f} s",
+            ),
+        ),
+    ),
+    Row(
+        "sdxl-new-size",
+        "cuda",
+        (partial(unseen_sizes, SDXL, (1024, 1024), _UNSEEN),),
+        (Target("extra time at an unseen size", lambda m: m["headrace_ms"], " ms", "at most", 250, _TIMES),),
+    ),
+    Row(
+        "sdxl-memory",
+        "cuda",
+        tuple(partial(size_sweep, SDXL, VAE, _SWEEP, side) for side in _SIDES),
+        (
+            Target(
+                "peak over 16 sizes, against plain",
+                lambda m: _sweep_peak_mib(m, "headrace") / _sweep_peak_mib(m, "plain"),
+                "x",
+                "at most",
+                1,
+                "first round: plain {plain_first_mib:.0f}, Headrace {headrace_first_mib:.0f} MiB",
+            ),
+            Target(
+                "growth in the second round",
+                lambda m: m["headrace_second_mib"] - m["headrace_first_mib"],
+                " MiB",
+                "at most",
+                0,
+                "second round: plain {plain_second_mib:.0f}, Headrace {headrace_second_mib:.0f} MiB",
+            ),
+        ),
+    ),
+    Row(
+        "cpu-sd15",
+        "cpu",
+        (partial(steady_call, replace(SD15, dtype=torch.float32), (256, 256), 5),),
+        (_speed_up("step at 256x256", "plain", 1.15, _TIMES),),
+    ),
+    Row(
+        "cpu-vae",
+        "cpu",
+        (partial(steady_call, replace(VAE, dtype=torch.float32), (256, 256), 5),),
+        (_speed_up("decode at 256x256", "plain", 1.15, _TIMES),),
+    ),
+)

@@ -1,0 +1,36 @@
+"""The `headrace` command. Commands import PyTorch only after their arguments have been checked."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from headrace import Error
+from headrace.cli import bench, demo, image
+
+_INTERRUPTED = 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"headrace: {message} (see `{self.prog} --help`)\n")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    parser = _Parser(prog="headrace", description="Run generative models at compiled speed.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, command in {"image": image, "demo": demo, "bench": bench}.items():
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    options = parser.parse_args(arguments)
+    try:
+        options.run(options)
+    except (Error, OSError) as error:
+        print(f"headrace: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("headrace: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    return 0

@@ -1,0 +1,78 @@
+"""Argument types for argparse, which turn bad input into one message before any slow work."""
+
+import math
+import os
+import re
+import tempfile
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+
+PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_SIDE_STEP = 8
+_LARGEST_SIDE = 8192
+
+
+def size(text: str) -> tuple[int, int]:
+    """Returns width and height."""
+    match = re.fullmatch(r"([0-9]+)[xX]([0-9]+)", text)
+    if not match:
+        raise ArgumentTypeError(f"{text!r} is not WIDTHxHEIGHT, such as 512x768")
+    width, height = map(int, match.groups())
+    nearest = [min(max(side - side % _SIDE_STEP, _SIDE_STEP), _LARGEST_SIDE) for side in (width, height)]
+    if nearest != [width, height]:
+        raise ArgumentTypeError(
+            f"each side must be a multiple of {_SIDE_STEP} from {_SIDE_STEP} to {_LARGEST_SIDE}, "
+            f"and {text} is not; try {nearest[0]}x{nearest[1]}"
+        )
+    return width, height
+
+
+def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and lowest <= int(text) <= highest):
+            raise ArgumentTypeError(f"{text!r} is not a whole number from {lowest} to {highest}")
+        return int(text)
+
+    return parse
+
+
+def guidance(text: str) -> float:
+    value = float(text)
+    if not (math.isfinite(value) and value >= 0):
+        raise ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+    return value
+
+
+def prompt(text: str) -> str:
+    try:
+        return text.encode(errors="surrogateescape").decode()
+    except UnicodeError:
+        raise ArgumentTypeError("the text holds bytes that are not UTF-8") from None
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", text):
+        raise ArgumentTypeError(f"{text!r} is not a device; use cpu, cuda or cuda:N")
+    return text
+
+
+def output_file(text: str) -> Path:
+    path = Path(os.path.realpath(os.path.expanduser(text)))
+    try:
+        if path.exists() and not path.is_file():
+            raise ArgumentTypeError(f"{path} exists and is not a plain file; name a file")
+        if not path.parent.is_dir():
+            raise ArgumentTypeError(f"the folder {path.parent} does not exist; create it first")
+        # Only trying tells: permissions say nothing of read-only or virtual file systems.
+        with tempfile.TemporaryFile(dir=path.parent):
+            return path
+    except OSError as error:
+        raise ArgumentTypeError(f"cannot write {path}: {error.strerror}") from None
+
+
+def picture_file(text: str) -> Path:
+    path = output_file(text)
+    if path.suffix.lower() not in PICTURE_FORMATS:
+        raise ArgumentTypeError(f"{path.name} must end in one of {', '.join(PICTURE_FORMATS)}")
+    return path

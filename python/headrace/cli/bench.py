@@ -1,0 +1,53 @@
+"""Measure Headrace against plain PyTorch on full-size models with seeded random weights."""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from headrace import Error
+from headrace.cli import arguments
+from headrace.cli.libraries import prepare_libraries
+from headrace.cli.output import print_table, write_atomically
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "rows",
+        nargs="*",
+        metavar="ROW",
+        help="names from --list, or 'cuda' or 'cpu' for all of a device's (default: all that can run)",
+    )
+    parser.add_argument("--list", action="store_true", help="show the rows and measure nothing")
+    parser.add_argument("--json", type=arguments.output_file, metavar="FILE", help="also write every measurement")
+
+
+def run(options: argparse.Namespace) -> None:
+    prepare_libraries()
+    from headrace.bench import rows, runner
+
+    if options.list:
+        listing = [(row.name, row.device, target.title, target.reach) for row in rows.ROWS for target in row.targets]
+        print_table([("row", "device", "figure", "reach"), *listing])
+        return
+
+    selected = runner.select(rows.ROWS, options.rows)
+    machine = runner.describe_machine()
+    print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
+    outcomes = []
+    for outcome in runner.run(selected):
+        outcomes.append(outcome)
+        print(outcome.summary(), flush=True)
+        # Written after every row, so that a run cut short keeps what it measured.
+        if options.json:
+            document = {"machine": machine, "rows": [asdict(done) for done in outcomes]}
+            write_atomically(options.json, json.dumps(document, indent=2).encode() + b"\n")
+
+    print()
+    table = [
+        (outcome.row, figure.title, figure.sides, figure.measured, figure.reach, figure.verdict)
+        for outcome in outcomes
+        for figure in outcome.figures
+    ]
+    print_table([("row", "figure", "sides", "measured", "reach", "verdict"), *table])
+    if failed := [outcome.row for outcome in outcomes if outcome.error]:
+        raise Error(f"these rows failed: {', '.join(failed)}")

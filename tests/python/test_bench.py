@@ -1,0 +1,148 @@
+"""The logic of `headrace bench`, on tiny models. No test here depends on how long anything takes."""
+
+import json
+import os
+from collections import defaultdict
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+import headrace
+from headrace.bench import experiments, rows, runner
+from headrace.bench.fidelity import Reference, require_native
+from headrace.bench.workloads import SD15, SDXL, VAE, Decode, Denoise
+from headrace.cli import main
+
+CPU = torch.device("cpu")
+SIZE = (64, 48)
+TINY_UNET = Denoise(
+    SDXL.config
+    | {
+        "block_out_channels": (32, 64, 64),
+        "attention_head_dim": 1,
+        "layers_per_block": 1,
+        "transformer_layers_per_block": 1,
+        "cross_attention_dim": 32,
+        "addition_time_embed_dim": 8,
+        "projection_class_embeddings_input_dim": 64,
+    },
+    1_683_812,
+    torch.float32,
+)
+TINY_VAE = Decode(VAE.config | {"block_out_channels": (32,) * 4, "layers_per_block": 1}, 367_527, torch.float32)
+TINY_EXPERIMENTS = {
+    experiments.steady_call: (TINY_VAE, SIZE, 2),
+    experiments.first_call: (TINY_UNET, SIZE),
+    experiments.unseen_sizes: (TINY_UNET, SIZE, [(40, 72)]),
+    experiments.size_sweep: (TINY_UNET, TINY_VAE, [SIZE, (40, 72)]),
+}
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def shrunk(experiment):
+    """The same experiment, for the same side, on tiny models."""
+    tiny = TINY_EXPERIMENTS[experiment.func]
+    return partial(experiment.func, *tiny, *experiment.args[len(tiny) :])
+
+
+def crash(_device):
+    os._exit(1)
+
+
+@pytest.mark.parametrize(("workload", "millions"), [(SD15, 859.5), (SDXL, 2567), (VAE, 83.65)])
+def test_workloads_have_the_published_sizes(workload, millions):
+    with torch.device("meta"):
+        count = sum(parameter.numel() for parameter in workload.construct().parameters())
+    assert count == workload.parameter_count == pytest.approx(millions * 1e6, rel=5e-4)
+
+
+def test_weights_are_seeded_and_none_is_constant():
+    first, second = TINY_UNET.build(CPU), TINY_UNET.build(CPU)
+    for one, other in zip(first.parameters(), second.parameters(), strict=True):
+        assert torch.equal(one, other)
+        assert one.std() > 0
+
+
+def test_another_architecture_is_refused():
+    with pytest.raises(headrace.Error, match="parameters, not 5,"):
+        replace(TINY_VAE, parameter_count=5).build(CPU)
+
+
+@pytest.mark.parametrize(("dtype", "too_much"), [(torch.float32, 1.0002), (torch.bfloat16, 1.2)])
+def test_the_fidelity_rule_passes_plain_and_stops_wrong_results(dtype, too_much):
+    workload = replace(TINY_VAE, dtype=dtype)
+    model, inputs = workload.build(CPU), workload.inputs(SIZE, CPU)
+    reference, result = Reference(workload, model, inputs), workload.call(model, inputs)
+    error = reference.check("plain", result)
+    assert reference.limit == (1e-4 if dtype == torch.float32 else 1.5 * error)
+    for factor in (too_much, float("nan")):
+        with pytest.raises(headrace.Error, match="fidelity rule"):
+            reference.check("Headrace", result * factor)
+
+
+def test_a_fallback_or_a_plain_run_is_not_timed():
+    class Unusual(torch.nn.Linear):
+        def forward(self, x):
+            return torch.special.bessel_j0(super().forward(x))
+
+    model = headrace.accelerate(Unusual(8, 8))
+    with pytest.raises(headrace.Error, match="ran plain"):
+        require_native(model)
+    model(torch.ones(2, 8))
+    with pytest.raises(headrace.Error, match=r"fell back.*bessel_j0"):
+        require_native(model)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("row", rows.ROWS, ids=lambda row: row.name)
+def test_each_row_measures_what_its_targets_read(row, device):
+    # Only a GPU has a graphed side.
+    measured = {"graphed_ms": 1.0} if device == "cpu" else {}
+    for experiment in row.experiments:
+        measured |= shrunk(experiment)(torch.device(device))
+    assert any(name.endswith("headrace_error") for name in measured)
+    for target in row.targets:
+        assert isinstance(target.value(measured), float)
+        assert "Headrace" in target.sides.format_map(measured)
+
+
+@pytest.mark.parametrize(("headrace_cost", "met"), [(30.0, True), (300.0, False)])
+def test_targets_point_the_right_way(headrace_cost, met):
+    measured = defaultdict(lambda: 100.0)
+    measured |= dict.fromkeys(["headrace_ms", "headrace_mib", "headrace_second_mib"], headrace_cost)
+    measured |= {"headrace_s": headrace_cost / 20, "headrace_first_mib": 30.0}
+    assert {target.is_met(target.value(measured)) for row in rows.ROWS for target in row.targets} == {met}
+
+
+def test_rows_are_chosen_by_name_or_device(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert [row.name for row in runner.select(rows.ROWS, ["cpu"])] == ["cpu-sd15", "cpu-vae"]
+    assert [row.name for row in runner.select(rows.ROWS, ["cpu-vae"])] == ["cpu-vae"]
+    with pytest.raises(headrace.Error, match="no row called sd3"):
+        runner.select(rows.ROWS, ["sd3"])
+    with pytest.raises(headrace.Error, match="need an NVIDIA GPU"):
+        runner.select(rows.ROWS, ["sdxl"])
+
+
+def test_a_crashed_row_is_reported_and_the_others_still_run(monkeypatch, tmp_path, capsys):
+    gpu_row, cpu_row = rows.ROWS[0], rows.ROWS[-1]
+    crashing = replace(cpu_row, name="crashing", experiments=(crash,))
+    working = replace(cpu_row, experiments=tuple(map(shrunk, cpu_row.experiments)))
+    monkeypatch.setattr(rows, "ROWS", (gpu_row, crashing, working))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    assert main(["bench", "--json", str(tmp_path / "figures.json")]) == 1
+    output, errors = capsys.readouterr()
+    assert "these rows failed: crashing" in errors
+    assert "at least 1.15x" in output
+    skipped, failed, done = json.loads((tmp_path / "figures.json").read_text())["rows"]
+    assert skipped["figures"][0]["verdict"] == "skipped: no GPU"
+    assert failed["figures"][0]["verdict"] == "failed"
+    assert done["figures"][0]["value"] == done["measurements"]["plain_ms"] / done["measurements"]["headrace_ms"]

@@ -3,9 +3,15 @@
 
 #include <nanobind/nanobind.h>
 
+#include "core/layout.h"
+
 namespace headrace {
 
 namespace nb = nanobind;
+
+// No kernel gains from such a tensor's alignment, so neither a plan nor a digest depends on it. A time step is a view
+// of the scheduler's table, and is aligned differently at each step.
+constexpr bool is_shorter_than_a_vector(int64_t bytes) { return bytes < kVectorBytes; }
 
 void bind_graph(nb::module_& module);
 void bind_runtime(nb::module_& module);

@@ -110,7 +110,9 @@ void bind_graph(nb::module_& module) {
       .def("dtype", &Graph::dtype)
       .def("input",
            [](Graph& self, DType dtype, Shape shape, Strides strides, uint64_t address, bool stable) {
-             return self.add_input({dtype, std::move(shape), std::move(strides), alignment_of(address)}, stable);
+             const bool is_short = is_shorter_than_a_vector(element_count(shape) * size_bytes(dtype));
+             const int64_t alignment = is_short ? size_bytes(dtype) : alignment_of(address);
+             return self.add_input({dtype, std::move(shape), std::move(strides), alignment}, stable);
            })
       .def("number", &Graph::add_number)
       .def("output", nb::overload_cast<Value, Strides>(&Graph::add_output))

@@ -218,7 +218,11 @@ class Walker {
       if (!error.matches(PyExc_Exception)) throw;
       add_opaque(tensor);  // Sparse, nested or otherwise without plain memory.
     }
-    digest_.add('a', address == 0 ? 0 : alignment_of(address));
+    int64_t alignment = address == 0 ? 0 : alignment_of(address);
+    if (alignment % kVectorBytes != 0 && is_shorter_than_a_vector(nb::cast<int64_t>(tensor.attr("nbytes")))) {
+      alignment = kVectorBytes;
+    }
+    digest_.add('a', alignment);
     snapshot_.tensors.append(tensor);
     snapshot_.addresses.append(address);
   }

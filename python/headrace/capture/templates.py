@@ -4,6 +4,7 @@ import collections
 import enum
 import types
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -36,32 +37,34 @@ _Builder = Callable[[Sequence[Any], dict[int, Any]], Any]
 """Takes the slots, and the objects built so far by the id of their original."""
 
 
-def make_template(value: Any, slot_of: Callable[[torch.Tensor], int], is_shared: Callable[[object], bool]) -> Template:
-    """`is_shared` tells objects that live on outside the value, for which a new one would be no substitute."""
-    seen: set[int] = set()
+@dataclass
+class _Builders:
+    slot_of: Callable[[torch.Tensor], int]
+    is_shared: Callable[[object], bool]
+    seen: set[int] = field(default_factory=set)
 
-    def builder_of(value: Any) -> _Builder:
+    def of(self, value: Any) -> _Builder:
         cls, identity = type(value), id(value)
         if isinstance(value, torch.Tensor):
-            slot = slot_of(value)
+            slot = self.slot_of(value)
             return lambda slots, _built: slots[slot]
         if isinstance(value, _IMMUTABLE):
             return lambda _slots, _built: value
         if cls is slice:
-            bounds = builder_of((value.start, value.stop, value.step))
+            bounds = self.of((value.start, value.stop, value.step))
             return lambda slots, built: slice(*bounds(slots, built))
         if isinstance(value, tuple):
-            items = [builder_of(item) for item in value]
+            items = [self.of(item) for item in value]
             make = getattr(cls, "_make", cls)
             return lambda slots, built: make([item(slots, built) for item in items])
-        if identity in seen:
+        if identity in self.seen:
             return lambda _slots, built: built[identity]
-        if is_shared(value) or callable(value):
+        if self.is_shared(value) or callable(value):
             raise NoTemplateError(f"a {cls.__name__} that is also held elsewhere")
-        seen.add(identity)
-        return instance_builder(value)
+        self.seen.add(identity)
+        return self._of_instance(value)
 
-    def instance_builder(value: Any) -> _Builder:
+    def _of_instance(self, value: Any) -> _Builder:
         cls, identity = type(value), id(value)
         base: Any = next(base for base in (collections.OrderedDict, dict, list, object) if isinstance(value, base))
         hidden_state = isinstance(value, collections.defaultdict) or any(
@@ -69,8 +72,8 @@ def make_template(value: Any, slot_of: Callable[[torch.Tensor], int], is_shared:
         )
         if hidden_state or cls.__new__ is not base.__new__ or (base is object and not hasattr(value, "__dict__")):
             raise NoTemplateError(f"a {cls.__name__}")
-        contents = builder_of(() if base is object else tuple(value if base is list else base.items(value)))
-        attributes = builder_of(tuple(getattr(value, "__dict__", {}).items()))
+        contents = self.of(() if base is object else tuple(value if base is list else base.items(value)))
+        attributes = self.of(tuple(getattr(value, "__dict__", {}).items()))
 
         # Constructors are not run: they may compute, as a VAE's latent distribution does.
         def build(slots: Sequence[Any], built: dict[int, Any]) -> Any:
@@ -86,5 +89,8 @@ def make_template(value: Any, slot_of: Callable[[torch.Tensor], int], is_shared:
 
         return build
 
-    builder = builder_of(value)
+
+def make_template(value: Any, slot_of: Callable[[torch.Tensor], int], is_shared: Callable[[object], bool]) -> Template:
+    """`is_shared` tells objects that live on outside the value, for which a new one would be no substitute."""
+    builder = _Builders(slot_of, is_shared).of(value)
     return lambda slots: builder(slots, {})

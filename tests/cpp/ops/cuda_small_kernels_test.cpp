@@ -8,18 +8,13 @@ constexpr GroupNorm kNormThenSilu{.groups = 32, .activation = Activation::kSilu}
 
 class CudaSmallKernelsTest : public OpTest {
  protected:
-  bool has_clusters() const { return backend().description().ends_with("(sm_90a)"); }
   std::string group_norm_for(const Shape& x) const { return kernel_for(kNormThenSilu, {x, {x[2]}, {x[2]}}); }
 };
 HEADRACE_TEST_ON(CudaSmallKernelsTest, {"cuda"}, {DType::kFloat16});
 
-TEST_P(CudaSmallKernelsTest, GroupNormTakesOneLaunchWhereItFits) {
-  EXPECT_EQ(group_norm_for({2, 64, 1280}), "group_norm_block");
-  if (has_clusters()) {
-    for (const Shape& x : {Shape{2, 4096, 320}, {2, 1024, 640}, {2, 1024, 1920}}) {
-      EXPECT_EQ(group_norm_for(x), "group_norm_cluster") << to_string(x);
-    }
-  }
+TEST_P(CudaSmallKernelsTest, GroupNormTakesOneLaunchForSmallImages) {
+  EXPECT_EQ(group_norm_for({2, 64, 1280}), "group_norm_resident");
+  EXPECT_EQ(group_norm_for({2, 4096, 320}), "group_norm_streamed");
   EXPECT_EQ(group_norm_for({1, 1 << 20, 128}), "group_norm_streamed");
   EXPECT_EQ(group_norm_for({1, 100, 96}), "group_norm_streamed_elements");
   EXPECT_EQ(group_norm_for({1, 3, 32 * 1001}), "group_norm_general");

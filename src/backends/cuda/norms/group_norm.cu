@@ -1,8 +1,8 @@
-// The rule that tiles a group norm and chooses its kernel: one launch if the tiles fit on the chip, else two.
+// The rule that tiles a group norm and chooses its kernel: one launch for small images, else two.
 #include <numeric>
 
 #include "backends/cuda/kernel_factories.h"
-#include "backends/cuda/norms/group_norm_resident.cuh"
+#include "backends/cuda/norms/group_norm_tile.cuh"
 
 namespace headrace::cuda {
 namespace {
@@ -10,24 +10,9 @@ namespace {
 // Narrower slabs would use only part of each memory sector, or of each DRAM burst when streaming.
 constexpr int64_t kLeastResidentSlabBytes = 64;
 constexpr int64_t kLeastStreamedSlabBytes = 256;
-// More than the kernels declare besides their tile.
-constexpr int64_t kOtherSharedBytes = 21 << 10;
-// A block takes less time over a tile this small than it would lose to a cluster's barrier or a second launch.
-constexpr int64_t kSmallTileBytes = 16 << 10;
+// Past this a second launch costs less than narrow slabs do, even when a cluster of blocks shares each.
+constexpr size_t kLargestResidentTileBytes = 16 << 10;
 constexpr int64_t kStreamedBlocksOnSm = 2;
-
-struct WithinBlock {
-  __device__ static void announce() {}
-  __device__ static void await_peers() {}
-
-  template <int kLanes>
-  __device__ __forceinline__ static void find_scales(const GroupNormTiling& tiling, const TileMoments& tile,
-                                                     GroupScale* groups) {
-    tile.merge<kLanes>(tiling, [&](int group, const Moments& moments) {
-      if (threadIdx.x % kWarpSize == 0) groups[group] = GroupScale::of(moments, tiling.problem.epsilon);
-    });
-  }
-};
 
 bool vectors_touch_two_groups_at_most(int64_t group_channels, int64_t lanes) {
   return group_channels + std::gcd(group_channels, lanes) >= lanes;
@@ -54,17 +39,11 @@ GroupNormTiling cut_chunks(GroupNormTiling tiling, int64_t chunks) {
   return tiling;
 }
 
-std::optional<GroupNormTiling> resident_tiling(const NormProblem& problem, DType dtype, const DeviceInfo& device) {
+std::optional<GroupNormTiling> resident_tiling(const NormProblem& problem, DType dtype) {
   const auto slabs = cut_slabs(problem, dtype, kVectorBytes / size_bytes(dtype), kLeastResidentSlabBytes);
   if (!slabs) return std::nullopt;
-  for (int chunks = 1; chunks <= (device.hopper ? kMostClusterBlocks : 1); chunks *= 2) {
-    const GroupNormTiling tiling = cut_chunks(*slabs, chunks);
-    const auto tile_bytes = static_cast<int64_t>(tiling.tile_bytes());
-    const bool fills_device = 2 * tiling.grid().x > device.sm_count;
-    if (tile_bytes + kOtherSharedBytes <= device.max_shared_bytes && (fills_device || tile_bytes <= kSmallTileBytes))
-      return tiling;
-  }
-  return std::nullopt;
+  const GroupNormTiling tiling = cut_chunks(*slabs, 1);
+  return tiling.tile_bytes() <= kLargestResidentTileBytes ? std::optional(tiling) : std::nullopt;
 }
 
 std::optional<GroupNormTiling> streamed_tiling(const NormProblem& problem, DType dtype, int64_t lanes,
@@ -92,9 +71,8 @@ std::unique_ptr<Kernel> prepare(const GroupNorm& op, const KernelSpec& spec, con
                             .activation = op.activation};
   const int64_t lanes = kVectorBytes / size_bytes(x.dtype);
   const bool vectors = all_have_vector_rows(spec) && vectors_touch_two_groups_at_most(problem.group_channels, lanes);
-  if (const auto tiling = vectors ? resident_tiling(problem, x.dtype, device) : std::nullopt) {
-    if (tiling->chunks > 1) return prepare_clustered_group_norm(x.dtype, *tiling);
-    return prepare_resident_group_norm<WithinBlock>("group_norm_block", x.dtype, *tiling);
+  if (const auto tiling = vectors ? resident_tiling(problem, x.dtype) : std::nullopt) {
+    return prepare_resident_group_norm(x.dtype, *tiling);
   }
   if (const auto tiling = streamed_tiling(problem, x.dtype, vectors ? lanes : 1, device)) {
     return prepare_streamed_group_norm(x.dtype, vectors, *tiling);

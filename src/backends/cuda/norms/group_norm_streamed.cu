@@ -1,4 +1,4 @@
-// Group norm, weight, bias and activation for images too large to hold on the chip; float32 statistics.
+// Group norm, weight, bias and activation for all but small images; float32 statistics.
 // One launch leaves each tile's moments in scratch, and a second merges them and writes the result. Two reads and one
 // write of each element: memory-bound. The second walks its tile backwards, to start with what is still in the cache.
 #include "backends/cuda/lambda_kernel.h"

@@ -12,7 +12,6 @@ namespace headrace::cuda {
 
 constexpr int kMostTileThreads = 512;
 constexpr int kMostSlabGroups = 32;
-constexpr int kMostClusterBlocks = 8;
 
 struct GroupNormTiling {
   NormProblem problem;
@@ -21,7 +20,6 @@ struct GroupNormTiling {
   int chunks;
   int64_t chunk_positions;
 
-  // Chunks vary fastest, so that the chunks of a slab can be a cluster.
   dim3 grid() const { return static_cast<unsigned>(problem.images * slabs * chunks); }
   dim3 block() const { return static_cast<unsigned>(round_up(columns * rows, kWarpSize)); }
   size_t tile_bytes() const { return ceil_div(chunk_positions, rows) * block().x * kVectorBytes; }
@@ -211,7 +209,7 @@ class Normaliser {
   float scales_[kLanes], shifts_[kLanes];
 };
 
-std::unique_ptr<Kernel> prepare_clustered_group_norm(DType dtype, const GroupNormTiling& tiling);
+std::unique_ptr<Kernel> prepare_resident_group_norm(DType dtype, const GroupNormTiling& tiling);
 std::unique_ptr<Kernel> prepare_streamed_group_norm(DType dtype, bool vectors, const GroupNormTiling& tiling);
 
 }  // namespace headrace::cuda

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from headrace._core import Opcode
-from headrace.capture.lazy import Lazy, require
+from headrace.capture.lazy import Lazy, engine_dtype, require
 from headrace.capture.rules import arithmetic
 from headrace.capture.rules.table import (
     COMPUTE_FLOATS,
@@ -28,24 +28,35 @@ def dropout(trace: Trace, input: Any, p: float = 0.5, training: bool = True, inp
     return input
 
 
+def _norm_operands(trace: Trace, name: str, input: Any, weight: Any, bias: Any) -> tuple[Lazy, int, int, int]:
+    """The input as the result will be typed, and the values of the three in the dtype to compute in."""
+    dtype = widening_dtype(trace, name)
+    x = autocast(trace, trace.lazy(input), dtype)
+    # On the CPU, PyTorch takes float32 weights beside a 16-bit input, which is what autocast leaves them.
+    if trace.device.type == "cpu" and name != "rms_norm" and weight is not None and x.dtype in COMPUTE_FLOATS:
+        dtype = torch.float32 if trace.lazy(weight).dtype == torch.float32 else dtype
+    return x, x.value_as(dtype or x.dtype), trace.optional(weight, dtype), trace.optional(bias, dtype)
+
+
 @lowers("F.group_norm")
 def group_norm(
     trace: Trace, input: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Lazy:
-    dtype = widening_dtype(trace, "group_norm")
-    x = autocast(trace, trace.lazy(input), dtype)
+    x, value, weight_value, bias_value = _norm_operands(trace, "group_norm", input, weight, bias)
     require(math.prod(x.shape) > integer(num_groups))
-    value = trace.graph.group_norm(x.value, trace.optional(weight, dtype), trace.optional(bias, dtype), num_groups, eps)
+    value = trace.graph.cast(
+        trace.graph.group_norm(value, weight_value, bias_value, num_groups, eps), engine_dtype(x.dtype)
+    )
     return trace.computed(value, image_order(x) if trace.device.type == "cpu" else None)
 
 
 def _normalise(trace: Trace, name: str, input: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Lazy:
-    dtype = widening_dtype(trace, name)
-    x, shape = autocast(trace, trace.lazy(input), dtype), integers(shape)
+    x, value, weight_value, bias_value = _norm_operands(trace, name, input, weight, bias)
+    shape = integers(shape)
     require(shape and x.shape[-len(shape) :] == shape)
     require(all(it is None or trace.lazy(it).shape == shape for it in (weight, bias)))
-    affine = trace.optional(weight, dtype), trace.optional(bias, dtype)
-    return trace.computed(trace.graph.layer_norm(x.value, *affine, len(shape), eps, name == "layer_norm"))
+    value = trace.graph.layer_norm(value, weight_value, bias_value, len(shape), eps, name == "layer_norm")
+    return trace.computed(trace.graph.cast(value, engine_dtype(x.dtype)))
 
 
 @lowers("F.layer_norm")

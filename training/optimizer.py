@@ -19,7 +19,7 @@ def _orthogonalize(matrices: Tensor) -> Tensor:
     """Moves every singular value of [count, rows, columns] near 1, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return _orthogonalize(matrices.mT).mT
-    x = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).bfloat16()
+    x: Tensor = (matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)).bfloat16()
     for _ in range(5):
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)

@@ -165,6 +165,6 @@ def train(out: Path, seconds: float, device: str) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="folder for the pipeline")
-    parser.add_argument("--seconds", type=float, default=135, help="time for the whole training")
+    parser.add_argument("--seconds", type=float, default=104, help="time for the whole training")
     parser.add_argument("--device", default="cuda")
     train(**vars(parser.parse_args()))

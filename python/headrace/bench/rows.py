@@ -1,6 +1,5 @@
 """The figures that Headrace is held to, and the experiments that give them."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -46,7 +45,8 @@ class Row:
 _SIDES = ("plain", "headrace")
 _TIMES = "plain {plain_ms:.1f}, Headrace {headrace_ms:.1f} ms"
 _GPU_TIMES = "plain {plain_ms:.1f}, graphed {graphed_ms:.1f}, Headrace {headrace_ms:.1f} ms"
-_SWEEP = tuple(itertools.product((1024, 1152, 1360, 1536), repeat=2))
+_SWEEP_SIDES = (1024, 1152, 1360, 1536)
+_SWEEP = tuple((width, height) for width in _SWEEP_SIDES for height in _SWEEP_SIDES)
 _UNSEEN = ((1152, 896), (1360, 1152))
 
 

@@ -7,6 +7,4 @@ nanobind_add_module(_core NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS module.cpp gr
 target_link_libraries(_core PRIVATE headrace)
 # Keeps our static CUDA runtime apart from the one that PyTorch loads.
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-# oneDNN may lie outside the system's library folders.
-set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS _core LIBRARY DESTINATION headrace COMPONENT python)

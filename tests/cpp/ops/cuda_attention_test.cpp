@@ -6,6 +6,7 @@
 namespace headrace::testing {
 namespace {
 
+using ::testing::ElementsAre;
 using ::testing::EndsWith;
 using ::testing::StartsWith;
 
@@ -44,7 +45,23 @@ TEST_P(CudaAttentionTest, EveryMmaTiling) {
   }
 }
 
-// The tensor cores truncate their sums. Left to them, values of one sign would drift by about 1e-4 over this many keys.
+// With 140 heads a block takes several jobs, and the wider tilings need fewer rounds, on 114 SMs as on 132.
+TEST_P(CudaAttentionTest, EveryWgmmaTiling) {
+  if (!has_wgmma()) GTEST_SKIP() << "This needs Hopper and a 16-bit type.";
+  const std::pair<Sizes, std::string> cases[] = {
+      {{140, 193, 77, 40}, "256x80x40"}, {{2, 200, 500, 40}, "192x128x40"},   {{140, 193, 250, 40}, "256x128x40"},
+      {{140, 130, 77, 64}, "192x80x64"}, {{2, 200, 500, 64}, "128x128x64"},   {{140, 130, 250, 64}, "192x128x64"},
+      {{140, 20, 150, 80}, "128x80x80"}, {{140, 20, 250, 80}, "128x128x80"},  {{140, 20, 130, 128}, "128x128x128"},
+      {{2, 100, 300, 160}, "64x64x160"}, {{140, 65, 150, 160}, "128x80x160"}, {{140, 5, 40, 512}, "64x32x512"},
+  };
+  for (const auto& [sizes, tiling] : cases) {
+    SCOPED_TRACE(tiling);
+    EXPECT_THAT(check_graph(single_op_case(op(sizes), operands(sizes)), usual_tolerance(dtype())),
+                ElementsAre("attention_wgmma_" + tiling));
+  }
+}
+
+// The tensor cores truncate their sums. Left to them, a float32 sum of this many values of one sign would drift.
 TEST_P(CudaAttentionTest, LongSumsDoNotDrift) {
   const Sizes sizes{1, 8, 16384, 40};
   check_kernel(op(sizes), operands(sizes, /*value_mean=*/4));

@@ -61,14 +61,15 @@ AttentionVariants variants_for(DType dtype, bool wgmma) {
   return wgmma ? wgmma_attention_bfloat16() : mma_attention_bfloat16();
 }
 
-// Proportional to the time of a variant that runs one block on each SM. A block costs as if it had a few more keys, for
-// starting and finishing, and a few more queries, because fewer warps hide less latency.
+// Proportional to the time of a variant that runs one block on each SM. The overheads are fitted to times on an H100:
+// fewer warps hide less latency, and each tile and each block takes a while to start.
 int64_t estimated_cost(const AttentionVariant& variant, const AttentionProblem& problem, int sm_count) {
-  constexpr int kExtraKeys = 128;
-  constexpr int kExtraQueries = 48;
+  constexpr int kBlockOverheadQueries = 64;
+  constexpr int kBlockOverheadKeys = 128;
+  constexpr int kTileOverheadKeys = 64;
   const int64_t blocks = problem.batch * problem.heads * ceil_div(problem.queries, variant.block_queries);
-  return ceil_div(blocks, sm_count) * (round_up(problem.keys, variant.tile_keys) + kExtraKeys) *
-         (variant.block_queries + kExtraQueries);
+  const int64_t keys = ceil_div(problem.keys, variant.tile_keys) * (variant.tile_keys + kTileOverheadKeys);
+  return ceil_div(blocks, sm_count) * (keys + kBlockOverheadKeys) * (variant.block_queries + kBlockOverheadQueries);
 }
 
 // The cheapest of the variants that pad the head least.

@@ -82,7 +82,7 @@ class RunningSoftmax {
  public:
   // Replaces each score by 2^(factor * score - the row's peak so far), where `factor` is positive. Returns the
   // factors that bring sums over the earlier tiles to the new peaks.
-  template <int kPolynomialEvery = 0, int kCount>
+  template <int kCount>
   __device__ __forceinline__ float2 absorb(float (&scores)[kCount], float factor) {
     float bases[2];
     float corrections[2];
@@ -98,12 +98,7 @@ class RunningSoftmax {
       peaks_[half] = peak;
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float exponent = fmaf(scores[i], factor, -bases[fragment_half(i)]);
-      const bool by_polynomial =
-          kPolynomialEvery > 0 && (i / 4 * 2 + i % 2) % (kPolynomialEvery + !kPolynomialEvery) == 1;
-      scores[i] = by_polynomial ? polynomial_power_of_two(exponent) : power_of_two(exponent);
-    }
+    for (int i = 0; i < kCount; ++i) scores[i] = power_of_two(fmaf(scores[i], factor, -bases[fragment_half(i)]));
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float total = fold_row(scores, half, [](float a, float b) { return a + b; });
@@ -120,17 +115,6 @@ class RunningSoftmax {
     float power;
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
     return power;
-  }
-
-  // Good to 1e-4, a fifth of float16's rounding, and leaves the special-function unit free.
-  __device__ __forceinline__ static float polynomial_power_of_two(float exponent) {
-    // Adding this rounds to a whole number and leaves it, biased as a float's exponent is, in the lowest bits.
-    constexpr float kRounder = 0x1.8p23F + 127;
-    asm("max.NaN.f32 %0, %0, 0fC2FE0000;" : "+f"(exponent));  // -127, which gives zero.
-    const float rounded = exponent + kRounder;
-    const float fraction = exponent - (rounded - kRounder);
-    const float power = fmaf(fmaf(fmaf(0.05500896F, fraction, 0.24221137F), fraction, 0.69328297F), fraction, 1.0F);
-    return power * __uint_as_float(__float_as_uint(rounded) << 23);
   }
 
   __device__ __forceinline__ static float normalizer(float total) {

@@ -38,60 +38,57 @@ class AttentionWarpgroup {
     const AttentionJob job(arguments_, job_index, Tiling::kQueries);
     RunningSoftmax softmax;
     rings_.queries.wait_until_filled();
-    if constexpr (Tiling::kQueriesInRegisters) {
-#pragma unroll
-      for (int step = 0; step < kDepthSteps; ++step) load_matrices(queries_[step], matrix_address(step));
-    }
 #pragma unroll
     for (int i = 0; i < Tiling::kSliceSize / 2; ++i) results_[i] = 0;
-
-    if constexpr (Tiling::kOverlap) {
-      start_scores();
-      finish_scores<0>();
-      if (ragged_keys < Tiling::kTileKeys) hide_columns(scores_, ragged_keys, ragged_keys);
-      softmax.template absorb<Tiling::kPolynomialEvery>(scores_, arguments_.log2_scale);
-      round_weights();
-      if constexpr (Tiling::kLateWait) rings_.values.wait_until_filled();
-        // Each tile's softmax runs while the tensor cores weigh the values of the tile before.
-#pragma unroll 1
-      for (int tile = last_tile; tile > 0; --tile) {
-        wait_for_turn();
-        start_scores();
-        start_values();
-        end_turn();
-        finish_scores<1>();
-        const float2 corrections = softmax.template absorb<Tiling::kPolynomialEvery>(scores_, arguments_.log2_scale);
-        pin_registers(scores_);
-        if constexpr (Tiling::kLateWait) {
-          auto next = rings_.values;
-          next.advance();
-          next.wait_until_filled();
-        }
-        finish_values();
-        correct_results(corrections);
-        round_weights();
-      }
-      start_values();
-      finish_values();
+    if constexpr (Tiling::kOverlapsTiles) {
+      attend_overlapped(softmax, last_tile, ragged_keys);
     } else {
-#pragma unroll 1
-      for (int tile = last_tile; tile >= 0; --tile) {
-        wait_for_turn();
-        start_scores();
-        end_turn();
-        finish_scores<0>();
-        if (tile == last_tile && ragged_keys < Tiling::kTileKeys) hide_columns(scores_, ragged_keys, ragged_keys);
-        correct_results(softmax.template absorb<Tiling::kPolynomialEvery>(scores_, arguments_.log2_scale));
-        round_weights();
-        start_values();
-        finish_values();
-      }
+      attend_tile_by_tile(softmax, last_tile, ragged_keys);
     }
     scale_rows(results_, softmax.normalizers());
     store_results(job);
   }
 
  private:
+  // Each tile's softmax starts while the tensor cores weigh the values of the tile before.
+  __device__ __forceinline__ void attend_overlapped(RunningSoftmax& softmax, int last_tile, int ragged_keys) {
+    start_scores();
+    finish_scores<0>();
+    if (ragged_keys < Tiling::kTileKeys) hide_columns(scores_, ragged_keys, ragged_keys);
+    softmax.absorb(scores_, arguments_.log2_scale);
+    round_weights();
+#pragma unroll 1
+    for (int tile = last_tile; tile > 0; --tile) {
+      wait_for_turn();
+      start_scores();
+      start_values();
+      end_turn();
+      finish_scores<1>();
+      const float2 corrections = softmax.absorb(scores_, arguments_.log2_scale);
+      pin_registers(scores_);
+      finish_values();
+      correct_results(corrections);
+      round_weights();
+    }
+    start_values();
+    finish_values();
+  }
+
+  __device__ __forceinline__ void attend_tile_by_tile(RunningSoftmax& softmax, int last_tile, int ragged_keys) {
+#pragma unroll 1
+    for (int tile = last_tile; tile >= 0; --tile) {
+      wait_for_turn();
+      start_scores();
+      end_turn();
+      finish_scores<0>();
+      if (tile == last_tile && ragged_keys < Tiling::kTileKeys) hide_columns(scores_, ragged_keys, ragged_keys);
+      correct_results(softmax.absorb(scores_, arguments_.log2_scale));
+      round_weights();
+      start_values();
+      finish_values();
+    }
+  }
+
   __device__ __forceinline__ int slice() const { return index_ % Tiling::kSlices; }
   __device__ __forceinline__ uint32_t own_queries() const {
     return rings_.queries.tile() + index_ * Tiling::kSlicePanels * Tiling::kQueryPanelBytes;
@@ -110,10 +107,10 @@ class AttentionWarpgroup {
 
   // Warpgroups start their products in turn, so that one's softmax falls beside another's products.
   __device__ __forceinline__ void wait_for_turn() const {
-    if constexpr (Tiling::kTurns) sync_named_barrier(kFirstTurnBarrier + index_, 2 * kWarpgroupThreads);
+    if constexpr (Tiling::kRowGroups > 1) sync_named_barrier(kFirstTurnBarrier + index_, 2 * kWarpgroupThreads);
   }
   __device__ __forceinline__ void end_turn() const {
-    if constexpr (Tiling::kTurns) {
+    if constexpr (Tiling::kRowGroups > 1) {
       arrive_at_named_barrier(kFirstTurnBarrier + (index_ + 1) % Tiling::kConsumers, 2 * kWarpgroupThreads);
     }
   }
@@ -131,11 +128,7 @@ class AttentionWarpgroup {
       const int panel = step / kPanelSteps;
       const int column_bytes = step % kPanelSteps * 32;
       const MatrixDescriptor b = keys + (panel * Tiling::kKeyPanelBytes + column_bytes);
-      if constexpr (Tiling::kQueriesInRegisters) {
-        wgmma<T>(scores_, queries_[step], b, step > 0);
-      } else {
-        wgmma<T>(scores_, queries + (panel * Tiling::kQueryPanelBytes + column_bytes), b, step > 0);
-      }
+      wgmma<T>(scores_, queries + (panel * Tiling::kQueryPanelBytes + column_bytes), b, step > 0);
     }
     commit_wgmma();
   }
@@ -166,12 +159,13 @@ class AttentionWarpgroup {
   __device__ __forceinline__ void start_values() {
     const MatrixDescriptor values =
         describe_matrix<kPanelRowBytes>(rings_.values.tile() + slice_offset(), Tiling::kKeyPanelBytes);
-    if constexpr (!Tiling::kLateWait) rings_.values.wait_until_filled();
+    rings_.values.wait_until_filled();
     pin_registers(results_);
     begin_wgmma();
 #pragma unroll
-    for (int step = 0; step < kKeySteps; ++step)
+    for (int step = 0; step < kKeySteps; ++step) {
       wgmma<T, Major::kOuter>(results_, weights_[step], values + step * 16 * kPanelRowBytes);
+    }
     commit_wgmma();
   }
 
@@ -183,8 +177,9 @@ class AttentionWarpgroup {
 
   __device__ __forceinline__ void correct_results(float2 corrections) {
     // Peaks soon stop rising. Asking pays where the results far outnumber the scores.
-    if (Tiling::kSliceSize > 2 * Tiling::kTileKeys && __all_sync(kWholeWarp, corrections.x == 1 && corrections.y == 1))
-      return;
+    if constexpr (Tiling::kSliceSize > 4 * Tiling::kTileKeys) {
+      if (__all_sync(kWholeWarp, corrections.x == 1 && corrections.y == 1)) return;
+    }
     scale_rows(results_, corrections);
   }
 
@@ -219,7 +214,6 @@ class AttentionWarpgroup {
   AttentionRings<Tiling> rings_;
   int index_;
   int exchange_offset_ = 0;
-  uint32_t queries_[kDepthSteps][4];
   float scores_[Tiling::kTileKeys / 2];
   uint32_t weights_[kKeySteps][4];
   float results_[Tiling::kSliceSize / 2];
@@ -231,15 +225,12 @@ __global__ void __launch_bounds__(Tiling::kThreads, 1)
   extern __shared__ __align__(kTileAlignmentBytes) std::byte wgmma_attention_shared[];
   const AttentionRings<Tiling> rings(shared_address(wgmma_attention_shared));
   if (threadIdx.x == 0) {
-    for (const CUtensorMap* map : {&arguments.query, &arguments.key, &arguments.value, &arguments.result})
+    for (const CUtensorMap* map : {&arguments.query, &arguments.key, &arguments.value, &arguments.result}) {
       prefetch_tensor_map(*map);
+    }
     rings.init();
   }
-  if constexpr (Tiling::kClusterBlocks > 1) {
-    sync_cluster();
-  } else {
-    __syncthreads();
-  }
+  __syncthreads();
   begin_kernel();
 
   const int warpgroup = warpgroup_index();
@@ -252,7 +243,6 @@ __global__ void __launch_bounds__(Tiling::kThreads, 1)
 #pragma unroll 1
     for (uint32_t job = blockIdx.x; job < arguments.jobs; job += gridDim.x) consumer.run(job);
   }
-  if constexpr (Tiling::kClusterBlocks > 1) sync_cluster();
 }
 
 template <class Tiling>
@@ -265,7 +255,7 @@ void launch_wgmma_attention(const AttentionProblem& problem, const DeviceInfo& d
                             {problem.batch, tensor.batch_stride}},
                            kPanelRowBytes);
   };
-  const int64_t query_blocks = round_up(ceil_div(problem.queries, Tiling::kQueries), Tiling::kClusterBlocks);
+  const int64_t query_blocks = ceil_div(problem.queries, Tiling::kQueries);
   const WgmmaAttentionArguments arguments{
       .query = map_of(problem.query, problem.queries, kWarpgroupQueries),
       .key = map_of(problem.key, problem.keys, Tiling::kTileKeys),
@@ -277,9 +267,9 @@ void launch_wgmma_attention(const AttentionProblem& problem, const DeviceInfo& d
       .jobs = static_cast<int>(query_blocks * problem.heads * problem.batch),
       .log2_scale = problem.log2_scale,
   };
-  const int blocks = std::min(arguments.jobs, device.sm_count / Tiling::kClusterBlocks * Tiling::kClusterBlocks);
-  launch_clusters(attend_with_wgmma<Tiling>, dim3(blocks), dim3(Tiling::kClusterBlocks), dim3(Tiling::kThreads),
-                  Tiling::kSharedBytes, stream, arguments);
+  const int blocks = std::min(arguments.jobs, device.sm_count);
+  launch_kernel(attend_with_wgmma<Tiling>, dim3(blocks), dim3(Tiling::kThreads), Tiling::kSharedBytes, stream,
+                arguments);
 }
 
 template <class Tiling>
@@ -287,12 +277,16 @@ constexpr AttentionVariant wgmma_variant() {
   return {Tiling::kHeadSize, Tiling::kQueries, Tiling::kTileKeys, launch_wgmma_attention<Tiling>};
 }
 
+// Tiles of 80 keys hold a prompt's 77 tokens. More warpgroups are faster for each query, but fill the GPU less evenly.
 template <SixteenBitFloat T>
 AttentionVariants wgmma_variants() {
   static constexpr AttentionVariant kVariants[] = {
-      wgmma_variant<WgmmaTiling<T, 40, 128, 2>>(), wgmma_variant<WgmmaTiling<T, 64, 128, 2>>(),
-      wgmma_variant<WgmmaTiling<T, 80, 128, 2>>(), wgmma_variant<WgmmaTiling<T, 128, 128, 2>>(),
-      wgmma_variant<WgmmaTiling<T, 160, 80, 2>>(), wgmma_variant<WgmmaTiling<T, 512, 32, 1, 2, 2>>(),
+      wgmma_variant<WgmmaTiling<T, 40, 80, 4>>(),   wgmma_variant<WgmmaTiling<T, 40, 128, 3>>(),
+      wgmma_variant<WgmmaTiling<T, 40, 128, 4>>(),  wgmma_variant<WgmmaTiling<T, 64, 80, 3>>(),
+      wgmma_variant<WgmmaTiling<T, 64, 128, 2>>(),  wgmma_variant<WgmmaTiling<T, 64, 128, 3>>(),
+      wgmma_variant<WgmmaTiling<T, 80, 80, 2>>(),   wgmma_variant<WgmmaTiling<T, 80, 128, 2>>(),
+      wgmma_variant<WgmmaTiling<T, 128, 128, 2>>(), wgmma_variant<WgmmaTiling<T, 160, 64, 1>>(),
+      wgmma_variant<WgmmaTiling<T, 160, 80, 2>>(),  wgmma_variant<WgmmaTiling<T, 512, 32, 1, 2>>(),
   };
   return kVariants;
 }

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/attention/problem.h"
 #include "backends/cuda/hopper.cuh"
+#include "backends/cuda/launch.cuh"
 
 namespace headrace::cuda {
 
@@ -15,21 +16,13 @@ constexpr int kWarpgroupQueries = 64;
 constexpr int kWarpQueries = 16;
 
 // kRowGroups x kSlices warpgroups compute. Each takes 64 queries and one of kSlices slices of the head.
-// The kClusterBlocks blocks of a cluster take neighbouring queries and share each read of keys and values.
-template <class Element, int kHead, int kKeys, int kRowGroupCount, int kSliceCount = 1, int kCluster = 1,
-          int kFlags = 1>
+template <class Element, int kHead, int kKeys, int kRowGroupCount, int kSliceCount = 1>
 struct WgmmaTiling {
   using T = Element;
   static constexpr int kHeadSize = kHead;
   static constexpr int kTileKeys = kKeys;
   static constexpr int kRowGroups = kRowGroupCount;
   static constexpr int kSlices = kSliceCount;
-  static constexpr int kClusterBlocks = kCluster;
-  static constexpr bool kOverlap = kFlags & 1;
-  static constexpr bool kTurns = kFlags & 2;
-  static constexpr bool kQueriesInRegisters = kFlags & 4;
-  static constexpr bool kLateWait = kFlags & 8;
-  static constexpr int kPolynomialEvery = kFlags / 16;
 
   static constexpr int kConsumers = kRowGroups * kSlices;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
@@ -37,6 +30,9 @@ struct WgmmaTiling {
   static constexpr int kSliceSize = kHeadSize / kSlices;
   static constexpr int kPanels = ceil_div(kHeadSize, kPanelSize);
   static constexpr int kSlicePanels = kPanels / kSlices;
+
+  // Four warpgroups have too few registers to hold one tile's weights beside the next tile's scores.
+  static constexpr bool kOverlapsTiles = kConsumers < 4;
 
   // A block starts with an equal share of the 64 Ki registers for each thread; the loader then gives most of its away.
   static constexpr int kLoaderRegisters = kConsumers == 3 ? 32 : 24;
@@ -47,8 +43,9 @@ struct WgmmaTiling {
   static constexpr int kQueryTileBytes = kRowGroups * kPanels * kQueryPanelBytes;
   static constexpr int kKeyPanelBytes = kTileKeys * kPanelRowBytes;
   static constexpr int kKeyTileBytes = kPanels * kKeyPanelBytes;
-  static constexpr int kExchangeBytes = kSlices > 1 ? kSlices* kQueries* kTileKeys * sizeof(float) : 0;
+  static constexpr int kExchangeBytes = kSlices > 1 ? sizeof(float) * kSlices* kQueries* kTileKeys : 0;
 
+  // Hopper allows a block 227 KiB; the rest is for the barriers.
   static constexpr int kTileBudgetBytes = 224 * 1024 - 2 * kExchangeBytes;
   static constexpr int kQueryStages = 2 * kQueryTileBytes + 4 * kKeyTileBytes <= kTileBudgetBytes ? 2 : 1;
   static constexpr int kKeyStages =
@@ -60,13 +57,13 @@ struct WgmmaTiling {
   static constexpr int kBarrierOffset = kExchangeOffset + 2 * kExchangeBytes;
   static constexpr int kSharedBytes = kBarrierOffset + 2 * (kQueryStages + 2 * kKeyStages) * Barrier::kBytes;
 
-  static_assert(kKeyStages >= 2 && kTileKeys % 16 == 0 && kPanels % kSlices == 0 && kClusterBlocks <= 2);
+  static_assert(kKeyStages >= 2 && kTileKeys % 16 == 0 && kPanels % kSlices == 0);
 };
 
 struct WgmmaAttentionArguments {
   CUtensorMap query, key, value, result;  // Axes: size, token, head, batch.
   int heads, keys;
-  int query_blocks;  // Of one head; a multiple of the cluster's size.
+  int query_blocks;  // Of one head.
   int jobs;          // Over all heads and the batch.
   float log2_scale;
 };
@@ -81,8 +78,8 @@ struct AttentionJob {
         batch(index / arguments.query_blocks / arguments.heads) {}
 };
 
-// One thread's place in a ring of tiles that the loader fills and the computing warps of kBlocks blocks release.
-template <int kStages, int kTileBytes, int kBlocks>
+// One thread's place in a ring of tiles that the loader fills and the computing warps release.
+template <int kStages, int kTileBytes>
 class TileRing {
  public:
   static constexpr int kBarriers = 2 * kStages;
@@ -92,7 +89,7 @@ class TileRing {
   __device__ __forceinline__ void init(int releasing_warps) const {
     for (int stage = 0; stage < kStages; ++stage) {
       barriers_[stage].init(1);
-      barriers_[kStages + stage].init(releasing_warps * kBlocks);
+      barriers_[kStages + stage].init(releasing_warps);
     }
   }
 
@@ -108,12 +105,7 @@ class TileRing {
 
   // A whole warp's last step on a tile.
   __device__ __forceinline__ void release() {
-    const int lane = threadIdx.x % 32;
-    if constexpr (kBlocks == 1) {
-      if (lane == 0) released().arrive();
-    } else {
-      if (lane < kBlocks) released().arrive_in_block(lane);
-    }
+    if (threadIdx.x % kWarpSize == 0) released().arrive();
     advance();
   }
 
@@ -135,8 +127,8 @@ class TileRing {
 
 template <class Tiling>
 struct AttentionRings {
-  using QueryRing = TileRing<Tiling::kQueryStages, Tiling::kQueryTileBytes, 1>;
-  using KeyRing = TileRing<Tiling::kKeyStages, Tiling::kKeyTileBytes, Tiling::kClusterBlocks>;
+  using QueryRing = TileRing<Tiling::kQueryStages, Tiling::kQueryTileBytes>;
+  using KeyRing = TileRing<Tiling::kKeyStages, Tiling::kKeyTileBytes>;
 
   QueryRing queries;
   KeyRing keys, values;
@@ -160,8 +152,6 @@ struct AttentionRings {
 template <class Tiling>
 __device__ __forceinline__ void load_attention_tiles(const WgmmaAttentionArguments& arguments,
                                                      AttentionRings<Tiling> rings) {
-  // In a cluster, the first block reads the keys for both and the last one the values.
-  const int rank = Tiling::kClusterBlocks > 1 ? rank_in_cluster() : 0;
   for (uint32_t index = blockIdx.x; index < arguments.jobs; index += gridDim.x) {
     const AttentionJob job(arguments, index, Tiling::kQueries);
     rings.queries.claim();
@@ -173,24 +163,22 @@ __device__ __forceinline__ void load_attention_tiles(const WgmmaAttentionArgumen
     }
     rings.queries.advance();
 
-    const auto load = [&](auto& ring, const CUtensorMap& map, int first_key, int reading_rank) {
+    const auto load = [&](auto& ring, const CUtensorMap& map, int first_key) {
       ring.claim();
-      if (rank == reading_rank) {
 #pragma unroll
-        for (int panel = 0; panel < Tiling::kPanels; ++panel) {
-          load_box<Tiling::kClusterBlocks>(ring.tile() + panel * Tiling::kKeyPanelBytes, map, ring.filled(),
-                                           {panel * kPanelSize, first_key, job.head, job.batch});
-        }
+      for (int panel = 0; panel < Tiling::kPanels; ++panel) {
+        load_box(ring.tile() + panel * Tiling::kKeyPanelBytes, map, ring.filled(),
+                 {panel * kPanelSize, first_key, job.head, job.batch});
       }
       ring.advance();
     };
     // In the order of use: a tile's values are needed together with the next tile's keys.
     int first_key = (arguments.keys - 1) / Tiling::kTileKeys * Tiling::kTileKeys;
-    load(rings.keys, arguments.key, first_key, 0);
+    load(rings.keys, arguments.key, first_key);
 #pragma unroll 1
     for (; first_key >= 0; first_key -= Tiling::kTileKeys) {
-      if (first_key > 0) load(rings.keys, arguments.key, first_key - Tiling::kTileKeys, 0);
-      load(rings.values, arguments.value, first_key, Tiling::kClusterBlocks - 1);
+      if (first_key > 0) load(rings.keys, arguments.key, first_key - Tiling::kTileKeys);
+      load(rings.values, arguments.value, first_key);
     }
   }
 }

@@ -115,22 +115,35 @@ class HopperProductTest : public CudaProductTest {
 HEADRACE_TEST_ON(HopperProductTest, {"cuda"}, {kComputeFloats.begin(), kComputeFloats.end()});
 
 TEST_P(HopperProductTest, EveryTileShape) {
-  EXPECT_THAT(check_on(kH100Sms, true, kPlain, linear(300, 200, 96, true)), HasSubstr("wgmma"));
-  EXPECT_THAT(check_on(6, true, kPlain, linear(300, 200, 288, true)), HasSubstr("wgmma"));
-  EXPECT_THAT(check_on(4, true, kPlain, linear(2300, 200, 320, true)), HasSubstr("wgmma"));
-  EXPECT_THAT(check_on(4, true, kPlain, linear(2300, 200, 384, true)), HasSubstr("wgmma"));
-  EXPECT_THAT(check_on(4, true, kGeglu, linear(1100, 200, 448)), HasSubstr("wgmma"));
+  EXPECT_EQ(check_on(kH100Sms, true, kPlain, linear(300, 200, 96, true)), "linear_wgmma_128x64");
+  EXPECT_EQ(check_on(6, true, kPlain, linear(300, 200, 192, true)), "linear_wgmma_128x96");
+  EXPECT_EQ(check_on(4, true, kPlain, linear(2300, 200, 384, true)), "linear_wgmma_128x128_turns");
+  EXPECT_EQ(check_on(6, true, kPlain, linear(300, 200, 288, true)), "linear_wgmma_128x160");
+  EXPECT_EQ(check_on(4, true, kPlain, linear(2300, 200, 320, true)), "linear_wgmma_128x160_turns");
+  EXPECT_EQ(check_on(4, true, kPlain, linear(200, 1032, 480, true)), "linear_wgmma_128x256");
+}
+
+TEST_P(HopperProductTest, GatesInTheTile) {
+  EXPECT_EQ(check_on(kH100Sms, true, kGeglu, linear(300, 200, 192)), "linear_wgmma_128x64");
+  EXPECT_EQ(check_on(4, true, kGeglu, linear(1100, 200, 448)), "linear_wgmma_128x128_turns");
+  EXPECT_EQ(check_on(4, true, kGeglu, linear(200, 1032, 1024)), "linear_wgmma_128x256");
+}
+
+TEST_P(HopperProductTest, PairsOfBlocksShareWeights) {
+  EXPECT_EQ(check_on(4, true, kPlain, linear(200, 200, 1600, true)), "linear_wgmma_128x160_turns_paired");
+  // An odd number of row tiles, which leaves the last one a partner with no rows.
+  EXPECT_EQ(check_on(4, true, kSame, conv({1, 29, 30, 456}, 120)), "conv2d_wgmma_128x128_turns_paired");
 }
 
 TEST_P(HopperProductTest, SplitDepth) {
-  EXPECT_THAT(check_on(kH100Sms, true, kPlain, linear(70, 4104, 96, true)), HasSubstr("split"));
-  EXPECT_THAT(check_on(kH100Sms, true, kGeglu, linear(70, 4104, 128)), HasSubstr("split"));
-  EXPECT_THAT(check_on(kH100Sms, true, kUpsampling, conv({1, 5, 6, 1000}, 40, 2)), HasSubstr("split"));
+  EXPECT_EQ(check_on(kH100Sms, true, kPlain, linear(70, 4104, 96, true)), "linear_wgmma_128x64_split");
+  EXPECT_EQ(check_on(kH100Sms, true, kGeglu, linear(70, 4104, 128)), "linear_wgmma_128x64_split");
+  EXPECT_EQ(check_on(kH100Sms, true, kUpsampling, conv({1, 5, 6, 1000}, 40, 2)), "conv2d_folded_wgmma_128x64_split");
 }
 
 TEST_P(HopperProductTest, WindowsOverManyWaves) {
-  EXPECT_THAT(check_on(4, true, kSame, conv({3, 37, 29, 72}, 152)), HasSubstr("conv2d_wgmma"));
-  EXPECT_THAT(check_on(4, true, kUpsampling, conv({2, 21, 19, 72}, 120, 2)), HasSubstr("conv2d_folded_wgmma"));
+  EXPECT_EQ(check_on(4, true, kSame, conv({3, 37, 29, 72}, 152)), "conv2d_wgmma_128x160_turns");
+  EXPECT_EQ(check_on(4, true, kUpsampling, conv({2, 21, 19, 72}, 120, 2)), "conv2d_folded_wgmma_128x128_turns");
 }
 
 TEST_P(HopperProductTest, GroupedPartsOfSeveralWidths) {
@@ -142,10 +155,13 @@ TEST_P(HopperProductTest, GroupedPartsOfSeveralWidths) {
   EXPECT_THAT(check_on(4, true, GroupedLinear{.allow_tf32 = true}, shapes), HasSubstr("grouped_linear_wgmma"));
 }
 
-TEST_P(HopperProductTest, HaloKernelReadsLargeWeightsAsTheyLie) {
-  const char* name = dtype() == DType::kFloat32 ? "conv2d_wgmma" : "conv2d_halo";
-  for (const Shape& x : {Shape{2, 8, 8, 640}, {3, 7, 9, 648}, {1, 15, 6, 640}, {2, 16, 16, 640}}) {
-    EXPECT_THAT(check_on(16, true, kSame, conv(x, 250)), HasSubstr(name));
+TEST_P(HopperProductTest, HaloKernelTakesLarge16BitWeights) {
+  const auto named = [](const char* halo) { return HasSubstr(dtype() == DType::kFloat32 ? "conv2d_wgmma" : halo); };
+  for (const Shape& x : {Shape{2, 8, 8, 640}, {3, 7, 9, 648}, {1, 15, 6, 640}}) {
+    EXPECT_THAT(check_on(kH100Sms, true, kSame, conv(x, 250)), named("conv2d_halo_8x16"));
+  }
+  for (const Shape& x : {Shape{1, 31, 13, 648}, {2, 15, 15, 648}}) {
+    EXPECT_THAT(check_on(8, true, kSame, conv(x, 250)), named("conv2d_halo_8x32"));
   }
 }
 

@@ -24,7 +24,7 @@ std::unique_ptr<Kernel> prepare(const Conv2d& op, const KernelSpec& spec, const 
                       .upsample = op.upsample};
   if (op.groups > 1) return make_grouped_conv(std::move(product), op.groups);
   auto general = std::make_unique<ProductKernel>(product, device);
-  if (auto halo = try_halo_conv(product, device, general->estimated_clocks())) return halo;
+  if (auto halo = try_halo_conv(product, device, general->estimate_ns())) return halo;
   return general;
 }
 

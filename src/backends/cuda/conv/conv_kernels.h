@@ -10,7 +10,7 @@ namespace headrace::cuda {
 
 std::unique_ptr<Kernel> make_grouped_conv(ProductSpec spec, int64_t groups);
 
-// Null unless this is a plain 16-bit 3x3 convolution that the kernel is estimated to run in under `rival_clocks`.
-std::unique_ptr<Kernel> try_halo_conv(const ProductSpec& spec, const DeviceInfo& device, double rival_clocks);
+// Null unless this is a plain 16-bit 3x3 convolution that the kernel is estimated to run in under `rival_ns`.
+std::unique_ptr<Kernel> try_halo_conv(const ProductSpec& spec, const DeviceInfo& device, double rival_ns);
 
 }  // namespace headrace::cuda

@@ -6,7 +6,7 @@
 // blocks split the channels and leave partial sums, and launch_finish applies the epilogue. Each weight is read from
 // DRAM once and does 2 FLOPs for each pixel, so under about 260 pixels the kernel is bound by DRAM.
 #include <algorithm>
-#include <cstdlib>
+#include <cmath>
 
 #include "backends/cuda/conv/conv_kernels.h"
 #include "backends/cuda/elements.cuh"
@@ -24,6 +24,7 @@ constexpr int kTileColumns = 128;
 constexpr int kStepChannels = 16;
 constexpr int kPlaneChannels = 8;  // One vector: without a swizzle, wgmma wants 8 pixels of it side by side.
 constexpr int kPatchWidth = 8;
+constexpr int kFewLines = 16, kManyLines = 32;  // In a patch.
 constexpr int kHaloWidth = kPatchWidth + 2;
 constexpr int kLineBytes = kHaloWidth * kVectorBytes;
 // One vector more than a step needs, which spreads the rows that a warp reads over all banks.
@@ -166,7 +167,7 @@ __global__ void __launch_bounds__(kSpecialisedThreads, 1)
 struct HaloSchedule {
   Patches patches;
   Tiling tiling;
-  double clocks;
+  double estimate_ns = INFINITY;
 };
 
 class HaloConv final : public Kernel {
@@ -177,21 +178,22 @@ class HaloConv final : public Kernel {
     scratch_bytes_ = use_partials(product_);
   }
 
-  std::string_view name() const override { return "conv2d_halo"; }
+  std::string_view name() const override { return lines() == kFewLines ? "conv2d_halo_8x16" : "conv2d_halo_8x32"; }
   int64_t scratch_bytes() const override { return scratch_bytes_; }
 
   void launch(const Launch& launch) const override {
     const Product product = bind(product_, spec_, launch);
-    dispatch_half(product.dtype, [&](auto element) {
+    const auto launch_patches = dispatch_half(product.dtype, [&](auto element) {
       using T = decltype(element);
-      (patches_.images * patches_.height == 16 ? launch_lines<T, 16> : launch_lines<T, 32>)(product,
-                                                                                            map_operands(product),
-                                                                                            stream_of(launch.queue));
+      return lines() == kFewLines ? &launch_lines<T, kFewLines> : &launch_lines<T, kManyLines>;
     });
+    launch_patches(product, map_operands(product), stream_of(launch.queue));
     launch_finish(product, stream_of(launch.queue));
   }
 
  private:
+  int lines() const { return patches_.images * patches_.height; }
+
   template <class T, int kLines>
   static void launch_lines(const Product& product, const Operands& operands, cudaStream_t stream) {
     const Tiling& tiling = product.tiling;
@@ -228,7 +230,7 @@ bool suits_halo(const ProductSpec& spec) {
   constexpr Size2d kOnes{1, 1};
   return size_bytes(spec.x.dtype) == 2 && !spec.upsample && is_row_major_3x3(weight) && spec.x.has_vector_rows() &&
          spec.stride == kOnes && spec.dilation == kOnes && spec.pad_before == kOnes &&
-         spec.result.elements() / weight.shape[0] <= kMaxPixels &&
+         weight.shape[0] >= kTileColumns && spec.result.elements() / weight.shape[0] <= kMaxPixels &&
          std::max(weight.shape[0], weight.shape[3]) <= kMaxChannels;
 }
 
@@ -239,35 +241,32 @@ HaloSchedule schedule_patches(const Product& product, int lines, int images, int
   Tiling tiling{static_cast<int>(patches.across * patches.down * ceil_div(product.images, images)),
                 static_cast<int>(ceil_div(product.parts[0].columns, kTileColumns)),
                 static_cast<int>(ceil_div(product.channels, kStepChannels))};
-  HaloSchedule best{.clocks = INFINITY};
-  for (; tiling.splits <= std::min<int64_t>(tiling.steps, ceil_div(2 * sm_count, tiling.tiles())); ++tiling.splits) {
-    const double block_clocks = 3000 + ceil_div(tiling.steps, tiling.splits) * (150 + 72.0 * lines);
-    const double clocks =
-        ceil_div(tiling.tiles() * tiling.splits, sm_count) * block_clocks + finish_clocks(product, tiling.splits);
-    if (clocks < best.clocks) best = {patches, tiling, clocks};
+  // In the units of products/schedule.h.
+  constexpr double kStepNs = 700, kLineNs = 24.6, kWeightNs = 0.0008;
+  const double dram_ns = static_cast<double>(product.depth() * product.parts[0].columns) * kWeightNs;
+  HaloSchedule best;
+  for (const int most = most_splits(tiling, 1, sm_count); tiling.splits <= most; ++tiling.splits) {
+    const int64_t steps = ceil_div(tiling.tiles() * tiling.splits, sm_count) * ceil_div(tiling.steps, tiling.splits);
+    const double estimate_ns =
+        std::max(steps * (kStepNs + lines * kLineNs), dram_ns) + finish_ns(product, tiling.splits);
+    if (estimate_ns < best.estimate_ns) best = {patches, tiling, estimate_ns};
   }
   return best;
 }
 
 }  // namespace
 
-std::unique_ptr<Kernel> try_halo_conv(const ProductSpec& spec, const DeviceInfo& device, double rival_clocks) {
+std::unique_ptr<Kernel> try_halo_conv(const ProductSpec& spec, const DeviceInfo& device, double rival_ns) {
   if (!device.hopper || !suits_halo(spec)) return nullptr;
   const Product product = describe(spec);
-  HaloSchedule best{.clocks = INFINITY};
-  const int x_lines = getenv("X_HALO") ? atoi(getenv("X_HALO")) : -1;
-  for (const int lines : {16, 32}) {
-    if (x_lines >= 0 && x_lines != lines) continue;
+  HaloSchedule best;
+  for (const int lines : {kFewLines, kManyLines}) {
     for (const int images : {1, 2}) {
       const HaloSchedule schedule = schedule_patches(product, lines, images, device.sm_count);
-      if (schedule.clocks < best.clocks) best = schedule;
+      if (schedule.estimate_ns < best.estimate_ns) best = schedule;
     }
   }
-  if (x_lines > 0) {
-    best.tiling.splits = atoi(getenv("X_SPLITS"));
-    best.clocks = -1;
-  }
-  if (best.clocks >= rival_clocks) return nullptr;
+  if (best.estimate_ns >= rival_ns) return nullptr;
   return std::make_unique<HaloConv>(spec, product, best);
 }
 

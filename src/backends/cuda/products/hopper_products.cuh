@@ -58,13 +58,6 @@ class StageRing {
   uint32_t base_, stage_ = 0, parity_ = 0;
 };
 
-// Into L2, which later writes keep up to date: this may come before wait_for_previous_kernel.
-__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, const int (&at)[5]) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1,%2,%3,%4,%5}];" ::"l"(&map), "r"(at[0]), "r"(at[1]),
-               "r"(at[2]), "r"(at[3]), "r"(at[4])
-               : "memory");
-}
-
 // Copies one tap of successive windows through a window map. `at` is the first channel and the start of the first
 // window: x, y and image.
 __device__ __forceinline__ void load_windows(uint32_t to_shared, const CUtensorMap& map, Barrier arrived,

@@ -8,8 +8,10 @@
 
 namespace headrace::cuda {
 
+constexpr int kTileRows = 128;
+
 struct TileShape {
-  int rows = 0, columns = 0;
+  int columns = 0;
   int step_bytes = 128;  // Of the depth.
   // Two warpgroups take whole tiles in turn, so that one stores while the other multiplies. Otherwise they halve each.
   bool alternates = false;
@@ -18,17 +20,15 @@ struct TileShape {
   bool operator==(const TileShape&) const = default;
 };
 
-inline constexpr TileShape kSm80Tile{.rows = 128, .columns = 128, .step_bytes = 64};
+inline constexpr TileShape kSm80Tile{.columns = 128, .step_bytes = 64};
+// From the narrowest to the widest. 160 divides the UNets' widths.
 inline constexpr std::array kSm90Tiles{
-    TileShape{128, 64},
-    TileShape{128, 160},
-    TileShape{.rows = 128, .columns = 128, .alternates = true},
-    TileShape{.rows = 128, .columns = 160, .alternates = true},
-    TileShape{128, 256},
-    TileShape{256, 128},
-    TileShape{256, 160},
-    TileShape{128, 96},
-    TileShape{128, 128},
+    TileShape{.columns = 64},
+    TileShape{.columns = 96},
+    TileShape{.columns = 128, .alternates = true},
+    TileShape{.columns = 160},
+    TileShape{.columns = 160, .alternates = true},
+    TileShape{.columns = 256},
 };
 
 void launch_multiply_sm80(const Product& product, cudaStream_t stream);

@@ -12,7 +12,6 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kStages = 3;
-constexpr int kTileRows = kSm80Tile.rows;
 constexpr int kStepBytes = kSm80Tile.step_bytes;
 constexpr int kOperandBytes = kTileRows * kStepBytes;
 constexpr int kStageBytes = 2 * kOperandBytes;

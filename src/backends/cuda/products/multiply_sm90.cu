@@ -24,16 +24,15 @@ struct Operands {
   CUtensorMap weights[kMaxParts];
   bool has_windows;  // Otherwise x is a plain matrix.
   bool paired;
-  int prefetches;
 };
 
-template <class T, int kRows, int kColumns, bool kAlternates>
+template <class T, int kColumns, bool kAlternates>
 struct Multiplier {
   static constexpr int kStepDepth = kStepBytes / sizeof(T);
-  static constexpr int kRowsBytes = kRows * kStepBytes;
+  static constexpr int kRowsBytes = kTileRows * kStepBytes;
   static constexpr int kColumnsBytes = kColumns * kStepBytes;
   static constexpr int kGroupsPerTile = kAlternates ? 1 : kConsumerGroups;
-  static constexpr int kGroupRows = kRows / kGroupsPerTile;
+  static constexpr int kGroupRows = kTileRows / kGroupsPerTile;
   static constexpr int kBlocks = kGroupRows / kWgmmaRows;
   using Ring = StageRing<kRowsBytes + kColumnsBytes>;
   using Sums = TileSums<T, kBlocks, kWgmmaRows, kColumns, uint32_t>;
@@ -48,31 +47,26 @@ struct Multiplier {
     return tile.column_tile * (product.gates_in_tile() ? kColumns / 2 : kColumns);
   }
 
-  // Calls visitor(offset in the stage, coordinates) for each box of weights that starts at `depth`.
-  template <class Visitor>
-  __device__ __forceinline__ void for_each_weight_box(const Tile& tile, int depth, Visitor visitor) const {
+  // Of a pair of blocks, each loads every second step for both.
+  __device__ __forceinline__ void load_weights(const Tile& tile, int step, int depth) const {
+    const auto load = [&](int offset, int band) {
+      const uint32_t to = ring.address() + kRowsBytes + offset;
+      if (!operands.paired) {
+        load_box(to, operands.weights[tile.part], ring.filled(), {depth, 0, 0, 0, band});
+      } else if ((step ^ blockIdx.x) % 2 == 0) {
+        load_box<2>(to, operands.weights[tile.part], ring.filled(), {depth, 0, 0, 0, band});
+      }
+    };
     const int band = first_column(tile) / kBandColumns;
-    const int values[] = {depth, 0, 0, 0, band};
-    visitor(kRowsBytes, values);
-    if (!product.gates_in_tile()) return;
-    const int gates[] = {depth, 0, 0, 0, band + static_cast<int>(product.parts[0].columns) / (2 * kBandColumns)};
-    visitor(kRowsBytes + kColumnsBytes / 2, gates);
-  }
-
-  // Weights come from DRAM. The blocks of one column each fetch a few steps while the previous kernel still runs.
-  __device__ __forceinline__ void prefetch(const Tile& tile, int channels, int steps_per_tap) const {
-    prefetch_tensor_map(operands.x);
-    int step = tile.first_step + tile.row_tile;
-#pragma unroll 1
-    for (int i = 0; i < operands.prefetches && step < tile.end_step; ++i, step += product.tiling.row_tiles) {
-      for_each_weight_box(tile, step / steps_per_tap * channels + step % steps_per_tap * kStepDepth,
-                          [&](int, const int(&at)[5]) { prefetch_box(operands.weights[tile.part], at); });
+    load(0, band);
+    if (product.gates_in_tile()) {
+      load(kColumnsBytes / 2, band + static_cast<int>(product.parts[0].columns) / (2 * kBandColumns));
     }
   }
 
   __device__ __forceinline__ void load_tile(const Tile& tile, int channels, int steps_per_tap) {
     const Part& part = product.parts[tile.part];
-    const int row = tile.row_tile * kRows;
+    const int row = tile.row_tile * kTileRows;
     const Pixel pixel = product.pixel<uint32_t>(row);
     const int x = product.width.start(pixel.x), y = product.height.start(pixel.y), image = pixel.image;
     const int taps_x = product.width.taps;
@@ -94,13 +88,7 @@ struct Multiplier {
         load_box(ring.address(), operands.x, ring.filled(), {channel, row});
       }
       // A tap's last step may run on into the next tap's weights, which meet the zeros that pad x.
-      for_each_weight_box(tile, (tap_y * taps_x + tap_x) * channels + channel, [&](int offset, const int(&at)[5]) {
-        if (!operands.paired) {
-          load_box(ring.address() + offset, operands.weights[tile.part], ring.filled(), at);
-        } else if ((step ^ blockIdx.x) % 2 == 0) {
-          load_box<2>(ring.address() + offset, operands.weights[tile.part], ring.filled(), at);
-        }
-      });
+      load_weights(tile, step, (tap_y * taps_x + tap_x) * channels + channel);
       channel += kStepDepth;
       if (channel < channels) continue;
       channel = 0;
@@ -117,7 +105,8 @@ struct Multiplier {
     for (unsigned index = blockIdx.x; index < tile_count(); index += gridDim.x) {
       const Tile tile = locate_tile(product, index);
       if (index == blockIdx.x) {
-        prefetch(tile, channels, steps_per_tap);
+        prefetch_tensor_map(operands.x);
+        prefetch_tensor_map(operands.weights[tile.part]);
         wait_for_previous_kernel();
       }
       load_tile(tile, channels, steps_per_tap);
@@ -174,7 +163,7 @@ struct Multiplier {
         ring.skip(tile.end_step - tile.first_step);
         continue;
       }
-      Sums sums(product, tile, tile.row_tile * kRows + warp_row, product.rows, first_column(tile));
+      Sums sums(product, tile, tile.row_tile * kTileRows + warp_row, product.rows, first_column(tile));
       wait_for_previous_kernel();
       sums.start();
       pin(sums);
@@ -233,9 +222,8 @@ Operands map_operands(const Product& product, const TileShape& shape, bool paire
   const TensorMapAxis channels{product.channels, 1, step_depth};
   const std::optional<int64_t> row_stride = matrix_stride(product);
   Operands operands{.has_windows = !row_stride, .paired = paired};
-  operands.prefetches = getenv("X_PREFETCH") ? atoi(getenv("X_PREFETCH")) : 2;
   if (row_stride) {
-    operands.x = make_tensor_map(product.dtype, product.x, {channels, {product.rows, *row_stride, shape.rows}},
+    operands.x = make_tensor_map(product.dtype, product.x, {channels, {product.rows, *row_stride, kTileRows}},
                                  kStepBytes, kRounding);
   } else {
     const auto sliding = [](const WindowAxis& axis, int64_t stride) {
@@ -246,7 +234,7 @@ Operands map_operands(const Product& product, const TileShape& shape, bool paire
                                   sliding(product.width, product.x_strides.x),
                                   sliding(product.height, product.x_strides.y),
                                   {product.images, product.x_strides.image}},
-                                 {corners(product.width), corners(product.height)}, shape.rows, kRounding);
+                                 {corners(product.width), corners(product.height)}, kTileRows, kRounding);
   }
   const int box_bands = shape.columns / kBandColumns / (product.gates_in_tile() ? 2 : 1);
   for (int index = 0; index < product.part_count; ++index) {
@@ -261,15 +249,6 @@ Operands map_operands(const Product& product, const TileShape& shape, bool paire
                          {4, 2 * stride, 4},
                          {ceil_div(part.columns, kBandColumns), kBandColumns * stride, box_bands}},
                         kStepBytes, kRounding);
-    if (getenv("X_PLAIN"))
-      operands.weights[index] =
-          make_tensor_map(product.dtype, part.weight,
-                          {{product.depth(), 1, step_depth},
-                           {32, stride, 32},
-                           {},
-                           {},
-                           {ceil_div(part.columns, kBandColumns), kBandColumns * stride, box_bands}},
-                          kStepBytes, kRounding);
   }
   return operands;
 }
@@ -282,10 +261,10 @@ struct Entry {
 template <class T, size_t kIndex = 0>
 Entry find_entry(const TileShape& shape) {
   constexpr TileShape kShape = kSm90Tiles[kIndex];
-  if constexpr (kIndex + 1 < (std::is_same_v<T, __half> ? kSm90Tiles.size() : 3)) {
+  if constexpr (kIndex + 1 < kSm90Tiles.size()) {
     if (shape != kShape) return find_entry<T, kIndex + 1>(shape);
   }
-  using Block = Multiplier<T, kShape.rows, kShape.columns, kShape.alternates>;
+  using Block = Multiplier<T, kShape.columns, kShape.alternates>;
   return {multiply_sm90<Block>, Block::Ring::kSharedBytes};
 }
 

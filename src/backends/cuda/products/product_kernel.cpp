@@ -17,10 +17,9 @@ bool is_packed(const Layout& weight) {
 }
 
 std::string unit_name(const Product& product, const Schedule& schedule) {
-  const TileShape& shape = schedule.shape;
-  if (schedule.is_sm90())
-    return fmt::format("wgmma_{}x{}{}", shape.rows, shape.columns, shape.alternates ? "_turns" : "");
-  return product.is_exact() ? "fma" : "mma";
+  if (!schedule.is_sm90()) return product.is_exact() ? "fma" : "mma";
+  return fmt::format("wgmma_{}x{}{}{}", kTileRows, schedule.shape.columns, schedule.shape.alternates ? "_turns" : "",
+                     schedule.paired ? "_paired" : "");
 }
 
 }  // namespace
@@ -78,9 +77,8 @@ int64_t ProductKernel::reserve(int64_t bytes) {
   return std::exchange(scratch_bytes_, scratch_bytes_ + round_up(bytes, kBufferAlignmentBytes));
 }
 
-double ProductKernel::estimated_clocks() const {
-  const auto weight_bytes = static_cast<double>(spec_.parts[0].weight.layout.type().bytes());
-  return schedule_.clocks + (packed_weights_[0] ? 3000 + weight_bytes / 900 : 0);
+double ProductKernel::estimate_ns() const {
+  return schedule_.estimate_ns + (packed_weights_[0] ? pack_ns(spec_.parts[0].weight.layout.type().bytes()) : 0);
 }
 
 void ProductKernel::launch(const Launch& launch) const {

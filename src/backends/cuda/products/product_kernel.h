@@ -8,8 +8,7 @@
 
 namespace headrace::cuda {
 
-// Its name is the op's, then "_folded" if it upsamples, then "_wgmma" and the tile's shape, "_mma" or "_fma", then
-// "_split" if the depth is.
+// Its name tells the schedule: "linear_mma_split", "conv2d_folded_wgmma_128x160_turns_paired".
 class ProductKernel final : public Kernel {
  public:
   ProductKernel(ProductSpec spec, const DeviceInfo& device);
@@ -17,7 +16,7 @@ class ProductKernel final : public Kernel {
   std::string_view name() const override { return name_; }
   int64_t scratch_bytes() const override { return scratch_bytes_; }
   void launch(const Launch& launch) const override;
-  double estimated_clocks() const;
+  double estimate_ns() const;
 
  private:
   bool packs_weight(size_t part) const;

@@ -1,19 +1,16 @@
 #include "backends/cuda/products/schedule.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <limits>
 
 namespace headrace::cuda {
 namespace {
 
-constexpr int kMaxSplits = 32;
-
 int64_t column_tiles(const Part& part, const TileShape& shape) { return ceil_div(part.columns, shape.columns); }
 
 Tiling tile(const Product& product, const Schedule& schedule) {
   const int64_t step_depth = schedule.shape.step_bytes / size_bytes(product.dtype);
-  const int64_t row_tiles = ceil_div(product.rows / product.slices, schedule.shape.rows);
+  const int64_t row_tiles = ceil_div(product.rows / product.slices, kTileRows);
   int64_t columns = 0;
   for (const Part& part : std::span(product.parts, product.part_count)) columns += column_tiles(part, schedule.shape);
   // A tensor copy cannot cross from one tap to the next.
@@ -23,45 +20,77 @@ Tiling tile(const Product& product, const Schedule& schedule) {
           static_cast<int>(steps), schedule.splits};
 }
 
-double estimate_clocks(const Product& product, const Schedule& schedule, const Tiling& tiling, int sm_count) {
-  const TileShape& shape = schedule.shape;
-  const double area = shape.rows * shape.columns;
-  const auto waves = static_cast<double>(ceil_div(product.slices * tiling.tiles() * schedule.splits, sm_count));
-  const auto steps = static_cast<double>(ceil_div(tiling.steps, schedule.splits));
-  double step = std::max(area / 32, (shape.rows + shape.columns) * 128 / 50.0);
-  if (!schedule.is_sm90()) step = product.is_exact() ? 3000 : 500;
-  const double ends = 1000 + area / 10;
-  const double tiles =
-      shape.alternates ? waves * std::max(steps * step, ends) + 1.3 * ends : waves * (steps * step + ends);
-  return tiles + (schedule.has_partials ? finish_clocks(product, schedule.splits) : 0);
+double sm80_ns(const Product& product, const Tiling& tiling, int sm_count) {
+  constexpr double kTensorStepNs = 850;
+  constexpr double kExactStepNs = 2900;
+  constexpr int64_t kBlocksPerSm = 2;
+  constexpr int64_t kEndSteps = 4;  // What a block's start and end cost.
+  const int64_t waves = ceil_div(product.slices * tiling.tiles() * tiling.splits, kBlocksPerSm * sm_count);
+  const int64_t steps = waves * (ceil_div(tiling.steps, tiling.splits) + kEndSteps);
+  return static_cast<double>(steps) * (product.is_exact() ? kExactStepNs : kTensorStepNs);
+}
+
+// The slower of one SM's multiplications and all SMs' loads from L2, and then the epilogues that nothing hides.
+double sm90_ns(const TileShape& shape, const Tiling& tiling, int sm_count) {
+  constexpr double kMultiplyColumnNs = 2.36;  // In one step.
+  constexpr double kLoadRowNs = 1.8;          // Of either operand in one step, when every SM loads.
+  constexpr double kStoreColumnNs = 11.2;
+  constexpr double kLoneWarpgroupFactor = 1.63;
+  const int64_t blocks = int64_t{tiling.tiles()} * tiling.splits;
+  const auto waves = static_cast<double>(ceil_div(blocks, sm_count));
+  const auto steps = static_cast<double>(ceil_div(tiling.steps, tiling.splits));
+  const double multiplies = waves * shape.columns * kMultiplyColumnNs;
+  const double loads = static_cast<double>(blocks) / sm_count * (kTileRows + shape.columns) * kLoadRowNs;
+  const double epilogues = shape.alternates ? kLoneWarpgroupFactor : waves;
+  return steps * std::max(multiplies, loads) + epilogues * shape.columns * kStoreColumnNs;
+}
+
+// Sharing the weights' loads saves a tenth or more in deep convolutions, and where two row tiles stream a large weight.
+// Elsewhere it costs up to a microsecond, and the widest tile is not bound by its loads.
+bool pairing_pays(const Product& product, const TileShape& shape, const Tiling& tiling, int sm_count) {
+  constexpr int kDeepSteps = 64;
+  const int64_t columns = int64_t{tiling.column_tiles} * tiling.splits;
+  const int64_t waves = ceil_div(tiling.row_tiles * columns, sm_count);
+  const bool adds_wave = ceil_div(round_up(tiling.row_tiles, 2) * columns, sm_count / 2 * int64_t{2}) > waves;
+  if (tiling.row_tiles == 1 || adds_wave || shape == kSm90Tiles.back()) return false;
+  return (product.taps() > 1 && tiling.steps >= kDeepSteps) || (tiling.row_tiles == 2 && waves > 1);
 }
 
 }  // namespace
 
-double finish_clocks(const Product& product, int splits) {
+int most_splits(const Tiling& tiling, int64_t slices, int sm_count) {
+  constexpr int64_t kMaxSplits = 32;
+  constexpr int64_t kMaxWaves = 2;
+  return static_cast<int>(
+      std::min<int64_t>({kMaxSplits, tiling.steps, ceil_div(kMaxWaves * sm_count, slices * tiling.tiles())}));
+}
+
+double finish_ns(const Product& product, int splits) {
+  constexpr double kLaunchNs = 1400;
+  constexpr double kSumNs = 0.0036;
   int64_t columns = 0;
   for (const Part& part : std::span(product.parts, product.part_count)) columns += part.columns;
-  return 4000 + static_cast<double>(product.rows * columns) * splits / 250;
+  return kLaunchNs + static_cast<double>(product.rows * columns) * splits * kSumNs;
+}
+
+double pack_ns(int64_t bytes) {
+  constexpr double kLaunchNs = 3200;
+  constexpr double kByteNs = 0.0009;
+  return kLaunchNs + static_cast<double>(bytes) * kByteNs;
 }
 
 Schedule choose_schedule(const Product& product, bool on_sm90, bool needs_partials, int sm_count) {
-  if (getenv("X_TILE") && on_sm90) {
-    const int t = atoi(getenv("X_TILE")), splits = atoi(getenv("X_SPLITS"));
-    return {t < 0 ? kSm80Tile : kSm90Tiles[t], splits, atoi(getenv("X_PAIR")) != 0, needs_partials || splits > 1};
-  }
-  Schedule best{.clocks = std::numeric_limits<double>::infinity()};
-  for (const TileShape& shape :
-       on_sm90 ? std::span(kSm90Tiles.data(), product.dtype == DType::kFloat16 ? 5 : 3) : std::span(&kSm80Tile, 1)) {
-    Schedule schedule{.shape = shape};
-    const Tiling tiling = tile(product, schedule);
-    // Splitting only serves to occupy idle SMs.
-    const int64_t most_splits =
-        std::min<int64_t>({kMaxSplits, tiling.steps, ceil_div(int64_t{2} * sm_count, product.slices * tiling.tiles())});
-    for (; schedule.splits <= most_splits; ++schedule.splits) {
-      schedule.has_partials = needs_partials || schedule.splits > 1;
-      if (product.gated && !schedule.has_partials && !shape.can_gate()) continue;
-      schedule.clocks = estimate_clocks(product, schedule, tiling, sm_count);
-      if (schedule.clocks < best.clocks) best = schedule;
+  Schedule best{.estimate_ns = std::numeric_limits<double>::infinity()};
+  for (const TileShape& shape : on_sm90 ? std::span<const TileShape>(kSm90Tiles) : std::span(&kSm80Tile, 1)) {
+    Tiling tiling = tile(product, {.shape = shape});
+    for (const int most = most_splits(tiling, product.slices, sm_count); tiling.splits <= most; ++tiling.splits) {
+      const bool has_partials = needs_partials || tiling.splits > 1;
+      if (product.gated && !has_partials && !shape.can_gate()) continue;
+      const double estimate_ns = (on_sm90 ? sm90_ns(shape, tiling, sm_count) : sm80_ns(product, tiling, sm_count)) +
+                                 (has_partials ? finish_ns(product, tiling.splits) : 0);
+      if (estimate_ns >= best.estimate_ns) continue;
+      best = {shape, tiling.splits, on_sm90 && pairing_pays(product, shape, tiling, sm_count), has_partials,
+              estimate_ns};
     }
   }
   return best;

@@ -8,6 +8,7 @@ import torch
 
 from headrace import devices, hosts
 from headrace.attachment import Attachment, attachment_of
+from headrace.capture.region import ORDINARY_TYPES
 from headrace.errors import UsageError
 from headrace.programs import Policy
 from headrace.reporting import Report
@@ -43,6 +44,7 @@ def accelerate(
         # TorchScript runs where capture cannot see it.
         if isinstance(model, torch.jit.ScriptModule):
             continue
+        _align_weights(model)
         policy = Policy(budget_bytes, guards_overflow=hosts.is_autoencoder(model))
         attachment = attachment_of(model)
         runner = Runner(
@@ -56,13 +58,20 @@ def accelerate(
     return target
 
 
+def _align_weights(model: torch.nn.Module) -> None:
+    """Weights mapped from an older safetensors file can start at any byte. Kernels need whole elements."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        if type(tensor) in ORDINARY_TYPES and tensor.layout == torch.strided and tensor.data_ptr() % tensor.itemsize:
+            tensor.data = tensor.data.clone()
+
+
 def runners_of(target: object) -> dict[str, Runner]:
     attachments = {name: attachment_of(module) for name, module in hosts.modules_of(target)}
     return {name: it.runner for name, it in attachments.items() if it is not None and it.runner is not None}
 
 
 def restore(target: T, /) -> T:
-    """Makes the target plain again, and frees what the engine held for it. The weights were never touched."""
+    """Makes the target plain again, and frees what the engine held for it. The weights keep their bits throughout."""
     for _, module in hosts.modules_of(target):
         if attachment := attachment_of(module):
             attachment.remove()

@@ -162,6 +162,15 @@ def test_missing_driver_gives_one_message_and_the_pipeline_runs_plain(monkeypatc
     assert headrace.report(pipe).calls == 0
 
 
+def test_weights_mapped_at_an_odd_address_run_natively():
+    model, x = network(), torch.randn(3, 8)
+    expected = model(x)
+    file = bytearray(b"x" + model[0].weight.numpy().tobytes())
+    model[0].weight.data = torch.frombuffer(file, dtype=torch.float32, offset=1).view(64, 8)
+    assert_close(headrace.accelerate(model)(x), expected)
+    assert_native(model)
+
+
 def test_other_objects_are_refused_by_name():
     with pytest.raises(headrace.Error, match="not a str"):
         headrace.accelerate("a model")

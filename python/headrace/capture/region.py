@@ -11,7 +11,7 @@ from headrace.capture.recorder import Recorder
 from headrace.capture.tape import NativeStep, ViewStep
 from headrace.programs import Programs
 
-_ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
+ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Region:
@@ -27,7 +27,7 @@ class Region:
 
     def input(self, tensor: torch.Tensor) -> Lazy:
         """A tensor that has values, read where it lies."""
-        require(type(tensor) in _ORDINARY_TYPES and not (tensor.requires_grad and torch.is_grad_enabled()))
+        require(type(tensor) in ORDINARY_TYPES and not (tensor.requires_grad and torch.is_grad_enabled()))
         if lazy := self._inputs.get(id(tensor)):
             return lazy
         require(tensor.device == self._programs.device and tensor.dtype in ENGINE_DTYPES)

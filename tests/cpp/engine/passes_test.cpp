@@ -1,0 +1,143 @@
+// Each rewrite on a match and on a near miss. Every rewritten graph must mean what the original does in float64.
+#include "engine/sketch.h"
+#include "passes/widen.h"
+#include "support/reference.h"
+
+namespace headrace::testing {
+namespace {
+
+using ::testing::Contains;
+using ::testing::ElementsAre;
+using ::testing::Not;
+
+class Passes : public ::testing::Test, protected Sketch {
+ protected:
+  // The ops that compute, once the passes have run.
+  std::vector<std::string_view> kernels(const std::vector<Value>& outputs, std::vector<std::string_view> skipped = {}) {
+    Graph original = graph;
+    for (const Value output : outputs) original.add_output(output);
+    const Graph rewritten = run_passes(original, {.max_grouped_linears = 3}, skipped);
+    const std::vector<HostTensor> expected = evaluate(original, inputs);
+    const std::vector<HostTensor> actual = evaluate(rewritten, inputs);
+    for (size_t i = 0; i < expected.size(); ++i) EXPECT_LT(relative_l2_error(actual[i], expected[i]), 1e-12);
+    std::vector<std::string_view> names;
+    for (Value value = 0; value < rewritten.size(); ++value) {
+      const Op& op = rewritten[value].op;
+      if (!is_view(op) && !is_given(op)) names.push_back(name_of(op));
+    }
+    return names;
+  }
+
+  Value image() { return input({2, 4, 5, 6}); }
+  Value silu(Value x) { return apply(Opcode::kSilu, {x}); }
+};
+
+TEST_F(Passes, TwinsAreMergedAndDeadNodesDropped) {
+  const Value x = image();
+  conv(x, 4);
+  EXPECT_THAT(kernels({norm(x), norm(x)}), ElementsAre("group_norm"));
+  EXPECT_THAT(kernels({norm(x), norm(x)}, {"merge_twins"}), ElementsAre("group_norm", "group_norm"));
+}
+
+TEST_F(Passes, PaddingOfHeightAndWidthFoldsIntoAConvolution) {
+  const auto padded_conv = [&](const Shape& after) {
+    return conv(graph.add(Pad{.before = {0, 0, 0, 0}, .after = after}, {image()}), 4, 3, {.stride = {2, 2}});
+  };
+  EXPECT_THAT(kernels({padded_conv({0, 0, 1, 1})}), ElementsAre("conv2d"));
+  EXPECT_THAT(kernels({padded_conv({0, 2, 1, 1})}), Contains("concat"));
+}
+
+TEST_F(Passes, OnlyExactDoublingFoldsIntoAConvolution) {
+  const auto resized = [&](int64_t height) {
+    return build::image_op(graph, image(),
+                           ResizeNearest{.size = {height, 12}, .step = {5.0F / static_cast<float>(height), 0.5F}});
+  };
+  EXPECT_THAT(kernels({conv(resized(10), 4)}), ElementsAre("conv2d"));
+  EXPECT_THAT(kernels({conv(resized(9), 4)}), ElementsAre("resize_nearest", "conv2d"));
+  EXPECT_THAT(kernels({conv(resized(10), 4, 5)}), ElementsAre("resize_nearest", "conv2d"));
+}
+
+TEST_F(Passes, UnstridedPointwiseConvolutionIsAProduct) {
+  EXPECT_THAT(kernels({conv(image(), 8, 1)}), ElementsAre("linear"));
+  EXPECT_THAT(kernels({conv(image(), 8, 1, {.stride = {2, 2}})}), ElementsAre("conv2d"));
+}
+
+TEST_F(Passes, GateFusesOnlyWithTheSecondHalfActivated) {
+  const Value y = linear(input({2, 3, 4}), 8);
+  const Value first = build::slice(graph, y, 2, 0, 4);
+  const Value second = build::slice(graph, y, 2, 4, 4);
+  const Value gated = apply(Opcode::kMul, {first, apply(Opcode::kGelu, {second})});
+  EXPECT_THAT(kernels({gated}), ElementsAre("linear"));
+  EXPECT_THAT(kernels({gated, y}), ElementsAre("linear", "elementwise"));
+  EXPECT_THAT(kernels({apply(Opcode::kMul, {second, silu(first)})}), ElementsAre("linear", "elementwise"));
+}
+
+TEST_F(Passes, ActivationFusesUnlessTheUnfusedValueIsRead) {
+  const Value normalised = norm(image());
+  EXPECT_THAT(kernels({silu(normalised)}), ElementsAre("group_norm"));
+  EXPECT_THAT(kernels({silu(normalised), normalised}), ElementsAre("group_norm", "elementwise"));
+  EXPECT_THAT(kernels({silu(silu(conv(image(), 4)))}), ElementsAre("conv2d", "elementwise"));
+}
+
+TEST_F(Passes, ShiftMustBeOneNumberForEachSampleAndChannel) {
+  EXPECT_THAT(kernels({silu(add(conv(image(), 4), input({2, 4, 1, 1})))}), ElementsAre("conv2d"));
+  EXPECT_THAT(kernels({add(conv(image(), 4), input({2, 1, 5, 1}))}), ElementsAre("conv2d", "elementwise"));
+  EXPECT_THAT(kernels({add(silu(conv(image(), 4)), input({2, 4, 1, 1}))}), ElementsAre("conv2d", "elementwise"));
+}
+
+TEST_F(Passes, ResidualFusesThroughViewsButNotUnderAnActivation) {
+  const Value x = image();
+  const Value tokens = build::reshape(graph, build::move_axis(graph, x, 1, 3), {2, 30, 4});
+  const Value back = build::move_axis(graph, build::reshape(graph, linear(tokens, 4), {2, 5, 6, 4}), 3, 1);
+  EXPECT_THAT(kernels({add(x, back)}), ElementsAre("linear"));
+  EXPECT_THAT(kernels({add(back, back)}), ElementsAre("linear", "elementwise"));
+  EXPECT_THAT(kernels({silu(add(conv(x, 4), x))}), ElementsAre("conv2d", "elementwise"));
+}
+
+TEST_F(Passes, ProductsOfOneInputAreGroupedUpToTheDevicesLimit) {
+  const Value x = input({40, 8});
+  EXPECT_THAT(kernels({linear(x, 4), linear(x, 8), linear(x, 4), linear(x, 4)}),
+              ElementsAre("grouped_linear", "linear"));
+  EXPECT_THAT(kernels({linear(x, 4), linear(input({40, 8}), 4)}), ElementsAre("linear", "linear"));
+}
+
+TEST_F(Passes, DistantProductsAreGroupedOnlyIfTheirResultsAreSmall) {
+  const auto apart = [&](int64_t rows) {
+    const Value x = input({rows, 8});
+    return kernels({linear(x, 4), norm(image()), linear(x, 4)});
+  };
+  EXPECT_THAT(apart(2), ElementsAre("grouped_linear", "group_norm"));
+  EXPECT_THAT(apart(40), Not(Contains("grouped_linear")));
+}
+
+TEST_F(Passes, ElementwiseChainsFuseWithinOneDomainAndTheSizeLimit) {
+  const Value x = image();
+  Value chain = apply(Opcode::kMul, {x, apply(Opcode::kSigmoid, {add(x, image())})});
+  EXPECT_THAT(kernels({chain}), ElementsAre("elementwise"));
+  const Value truncated = build::cast(graph, build::cast(graph, chain, DType::kInt64), DType::kFloat32);
+  EXPECT_THAT(kernels({truncated}), ElementsAre("elementwise", "elementwise"));
+  for (size_t i = 0; i < Elementwise::kMaxInstructions; ++i) chain = apply(Opcode::kSin, {chain});
+  EXPECT_THAT(kernels({chain}), ElementsAre("elementwise", "elementwise"));
+}
+
+TEST_F(Passes, FusedCastStillRounds) {
+  const Value x = image();
+  graph.add_output(build::cast(graph, build::cast(graph, x, DType::kBFloat16), DType::kFloat32));
+  const HostTensor rounded = make_tensor({DType::kBFloat16, graph.shape(x)}, inputs[0].values);
+  EXPECT_EQ(evaluate(run_passes(graph, {}), inputs)[0].values, rounded.values);
+}
+
+TEST_F(Passes, WideningLeavesFloat16OnlyAtInputsAndOutputs) {
+  const Value x = add_input(random_normal({DType::kFloat16, {3, 3}}, 1));
+  graph.add_output(silu(build::linear(graph, add(x, x), x, kNoValue, false)));
+  const Graph wide = widen_float16(graph);
+  std::vector<Value> narrow;
+  for (Value value = 0; value < wide.size(); ++value) {
+    if (wide.dtype(value) == DType::kFloat16) narrow.push_back(value);
+  }
+  EXPECT_THAT(narrow, ElementsAre(0, wide.outputs()[0].value));
+  EXPECT_EQ(evaluate(wide, inputs)[0].values, evaluate(graph, inputs)[0].values);
+}
+
+}  // namespace
+}  // namespace headrace::testing

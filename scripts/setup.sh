@@ -64,7 +64,8 @@ prepare_system() {
     say "CMake will download and build fmt, Highway and GoogleTest (10 MB) unless it finds them installed."
     have git || require_packages git
   fi
-  "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$python" -m venv --clear "$venv"
+  [[ -x $venv/bin/python ]] || "$python" -m venv "$venv"
+  "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip >/dev/null
 }
 
 # Installs the package's dependencies with one extra of pyproject.toml, and links .venv to python/.
@@ -137,7 +138,8 @@ build_native() {
     cmake --fresh --log-level=WARNING "${options[@]}" >/dev/null || stop "CMake could not configure the build; see above."
     echo "${options[*]}" >"$build/options"
   fi
-  cmake --build "$build" --parallel "$(compiler_jobs)" --target "$1" -- "$([[ -t 2 ]] && echo -k1 || echo --quiet)" >&2
+  # Silent when there is nothing to compile.
+  ninja -C "$build" -j "$(compiler_jobs)" "$1" | sed -u '/^ninja: \(Entering\|no work\)/d; /Re-checking globbed/d' >&2
   cmake --install "$build" --component python --prefix "$root/python" >/dev/null
 }
 

@@ -2,6 +2,7 @@
 //
 // A thread that runs a plan holds the device's lock and may ask for the GIL, so whatever takes that lock lets go of the
 // GIL first.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -54,9 +55,10 @@ struct Call {
 struct PythonExecutable {
   std::unique_ptr<Executable> executable;
 
-  PythonExecutable(const std::shared_ptr<Device>& device, const Graph& graph) {
+  PythonExecutable(const std::shared_ptr<Device>& device, const Graph& graph,
+                   std::optional<int64_t> arena_limit_bytes) {
     const nb::gil_scoped_release release;
-    executable = std::make_unique<Executable>(device, graph);
+    executable = std::make_unique<Executable>(device, graph, arena_limit_bytes);
   }
   ~PythonExecutable() {
     const nb::gil_scoped_release release;
@@ -75,8 +77,10 @@ void bind_runtime(nb::module_& module) {
   module.def("open_device", open_device, WithoutGil());
 
   nb::class_<PythonExecutable>(module, "Executable")
-      .def(nb::init<const std::shared_ptr<Device>&, const Graph&>())
+      .def(nb::init<const std::shared_ptr<Device>&, const Graph&, std::optional<int64_t>>(), nb::arg(), nb::arg(),
+           nb::arg("arena_limit_bytes") = nb::none())
       .def("arena_bytes", [](const PythonExecutable& self) { return self.executable->arena_bytes(); })
+      .def("split_ops", [](const PythonExecutable& self) { return self.executable->split_ops(); })
       .def("kernel_names", [](const PythonExecutable& self) { return self.executable->kernel_names(); })
       .def("replays", [](const PythonExecutable& self) { return self.executable->replays(); })
       .def(

@@ -30,13 +30,16 @@ class Policy:
 class Program:
     """One graph, planned for one device."""
 
-    def __init__(self, programs: "Programs", graph: _core.Graph, outputs: Sequence[TensorSpec], guarded: bool) -> None:
+    def __init__(
+        self, programs: "Programs", graph: _core.Graph, outputs: Sequence[TensorSpec], guarded: bool, limit: int | None
+    ) -> None:
         self._device = programs.device
         self._engine_device = programs.engine_device
         self._report = programs.report
         self._budget_bytes = programs.policy.budget_bytes
         self._outputs = outputs
-        self.executable = _core.Executable(self._engine_device, graph)
+        self._arena_limit_bytes = limit
+        self.executable = _core.Executable(self._engine_device, graph, limit)
         self.kernels = Counter(self.executable.kernel_names())
         self._guarded_graph = graph if guarded else None
         self._widened: _core.Executable | None = None
@@ -51,7 +54,9 @@ class Program:
         self._report.kernels.update(self.kernels)
         if self._guarded_graph is not None and not _all_finite(outputs):
             if self._widened is None:
-                self._widened = _core.Executable(self._engine_device, self._guarded_graph.widened())
+                self._widened = _core.Executable(
+                    self._engine_device, self._guarded_graph.widened(), self._arena_limit_bytes
+                )
             self._launch(self._widened, inputs, outputs, numbers, weight_bytes)
             self._note_overflow(mended=_all_finite(outputs))
         return outputs
@@ -83,6 +88,7 @@ class Program:
         except OutOfMemoryError as error:
             raise devices.TorchOutOfMemoryError(*error.args) from None
         self._report.graph_launches += executable.replays() - graph_launches
+        self._report.split_ops += executable.split_ops()
         self._report.peak_bytes = max(self._report.peak_bytes, held_bytes)
 
     def _note_overflow(self, mended: bool) -> None:
@@ -110,15 +116,16 @@ class Programs:
         self.hardware = self.engine_device.description()
         self.policy = policy
         self.report = report
-        self._programs: OrderedDict[bytes, Program] = OrderedDict()
+        self._programs: OrderedDict[tuple[bytes, int | None], Program] = OrderedDict()
         self._kernel_count = 0
         self._lock = threading.Lock()
 
-    def get(self, graph: _core.Graph, outputs: Sequence[TensorSpec], reads_float16: bool) -> Program:
-        key = graph.key()
+    def get(self, graph: _core.Graph, outputs: Sequence[TensorSpec], reads_float16: bool, weight_bytes: int) -> Program:
+        limit = None if self.policy.budget_bytes is None else self.policy.budget_bytes - weight_bytes
+        key = (graph.key(), limit)
         with self._lock:
             if key not in self._programs:
-                program = Program(self, graph, outputs, guarded=self.policy.guards_overflow and reads_float16)
+                program = Program(self, graph, outputs, self.policy.guards_overflow and reads_float16, limit)
                 self._programs[key] = program
                 self._kernel_count += program.kernels.total()
                 self.report.plans += 1

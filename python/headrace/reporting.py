@@ -30,6 +30,8 @@ class Report:
     """Calls left wholly to PyTorch."""
     graph_launches: int = 0
     """Runs of a plan as a CUDA graph."""
+    split_ops: int = 0
+    """Ops computed strip by strip to keep the budget, over all calls."""
     peak_bytes: int = 0
     """The most that one plan held: working memory, and on a GPU the weights too."""
     fallback_ops: Counter[str] = field(default_factory=Counter)
@@ -45,7 +47,7 @@ class Report:
     def total(cls, models: Mapping[str, "Report"]) -> "Report":
         total = cls()
         for part in models.values():
-            for name in (*_COUNTS, *_TABLES, "graph_launches"):
+            for name in (*_COUNTS, *_TABLES, "graph_launches", "split_ops"):
                 setattr(total, name, getattr(total, name) + getattr(part, name))
             total.peak_bytes = max(total.peak_bytes, part.peak_bytes)
         total.backend = ", ".join(sorted({part.backend for part in models.values()} - {""}))
@@ -64,6 +66,8 @@ class Report:
         lines = [f"Headrace on {self.hardware or self.backend or 'no device yet'}"]
         lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
         for name, part in (self.models or {"model": self}).items():
+            if part.split_ops:
+                lines.append(f"{name}: {part.split_ops} ops were split to keep the memory budget")
             lines += [f"{name}: {op} ran in PyTorch ({count}x)" for op, count in part.fallback_ops.most_common()]
             lines += [f"{name}: {note} ({count}x)" for note, count in part.notes.most_common()]
         return "\n".join(lines)

@@ -33,12 +33,23 @@ std::string describe_operands(const Step& step) {
 
 }  // namespace
 
-Executable::Executable(std::shared_ptr<Device> device, Graph graph) : device_(std::move(device)) {
+Executable::Executable(std::shared_ptr<Device> device, Graph graph, std::optional<int64_t> arena_limit_bytes)
+    : device_(std::move(device)), arena_limit_bytes_(arena_limit_bytes) {
+  graph = run_passes(std::move(graph), device_->backend().capabilities());
+  prepare(graph);
+  check_plan(*plan_);
+  cut_segments();
+  addresses_.resize(plan_->buffers.size());
+  checks_indices_ =
+      std::ranges::any_of(plan_->steps, [](const Step& step) { return std::holds_alternative<Gather>(step.op); });
+}
+
+void Executable::prepare(const Graph& graph) {
   Backend& backend = device_->backend();
-  const Capabilities capabilities = backend.capabilities();
-  plan_ = std::make_unique<Plan>(make_plan(run_passes(std::move(graph), capabilities), capabilities));
+  plan_ = std::make_unique<Plan>(make_plan(graph, backend.capabilities()));
   {
     const std::scoped_lock lock(device_->mutex_);
+    kernels_.clear();
     std::vector<std::optional<Layout>> layouts;
     for (size_t i = 0; i < plan_->steps.size(); ++i) {
       const Step& step = plan_->steps[i];
@@ -48,13 +59,9 @@ Executable::Executable(std::shared_ptr<Device> device, Graph graph) : device_(st
       }
       kernels_.push_back(backend.prepare({step.op, layouts, step.result.layout}));
       add_scratch(*plan_, i, kernels_.back()->scratch_bytes());
-      checks_indices_ = checks_indices_ || std::holds_alternative<Gather>(step.op);
     }
   }
   assign_offsets(*plan_);
-  check_plan(*plan_);
-  cut_segments();
-  addresses_.resize(plan_->buffers.size());
 }
 
 Executable::~Executable() {
@@ -94,6 +101,12 @@ void Executable::bind(const RunArguments& arguments) {
     throw Error(fmt::format("The graph takes {} inputs, {} outputs and {} numbers, but was given {}, {} and {}.",
                             plan_->input_count, plan_->output_count, plan_->number_dtypes.size(),
                             arguments.inputs.size(), arguments.outputs.size(), arguments.numbers.size()));
+  }
+  if (arena_limit_bytes_ && plan_->arena_bytes > *arena_limit_bytes_) {
+    throw OutOfMemoryError(fmt::format(
+        "This graph needs {} bytes of working memory at its smallest split, but the limit is {}. Raise the limit, or "
+        "use a smaller size or batch.",
+        plan_->arena_bytes, *arena_limit_bytes_));
   }
   if (!claimed_) device_->claim(plan_->arena_bytes);
   claimed_ = true;

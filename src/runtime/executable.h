@@ -30,7 +30,9 @@ struct StepTime {
 
 class Executable {
  public:
-  Executable(std::shared_ptr<Device> device, Graph graph);
+  // Splits ops as far as it must to stay within the limit. If no split does, arena_bytes() is the least limit that
+  // would do, and a run throws OutOfMemoryError before any work.
+  Executable(std::shared_ptr<Device> device, Graph graph, std::optional<int64_t> arena_limit_bytes = {});
   ~Executable();
   Executable(const Executable&) = delete;
   Executable& operator=(const Executable&) = delete;
@@ -44,6 +46,8 @@ class Executable {
   std::vector<std::string_view> kernel_names() const;
   // All the working memory of a run, the kernels' scratch included.
   int64_t arena_bytes() const;
+  // How many ops are computed strip by strip to keep the limit.
+  int64_t split_ops() const { return split_ops_; }
   // How many runs have replayed a recording.
   int64_t replays() const { return replays_; }
   const Plan& plan() const { return *plan_; }
@@ -56,6 +60,8 @@ class Executable {
     std::unique_ptr<Recording> recording;
   };
 
+  // Sets the plan and the kernels for a graph that the passes have rewritten.
+  void prepare(const Graph& graph);
   void cut_segments();
   // Runs `work` with the device to itself, its buffers bound and its numbers uploaded.
   void with_device(const RunArguments& arguments, const std::function<void()>& work);
@@ -65,6 +71,8 @@ class Executable {
   void run_segments(const RunArguments& arguments);
 
   std::shared_ptr<Device> device_;
+  std::optional<int64_t> arena_limit_bytes_;
+  int64_t split_ops_ = 0;
   std::unique_ptr<Plan> plan_;
   std::vector<std::unique_ptr<Kernel>> kernels_;
   std::vector<Segment> segments_;

@@ -66,7 +66,8 @@ class Region:
         for root in roots:
             self.graph.output(root.value, root.strides)
         reads_float16 = any(lazy.dtype == torch.float16 for lazy in self._inputs.values())
-        program = self._programs.get(self.graph, [(it.shape, it.strides, it.dtype) for it in roots], reads_float16)
+        outputs = [(it.shape, it.strides, it.dtype) for it in roots]
+        program = self._programs.get(self.graph, outputs, reads_float16, weight_bytes)
         step = NativeStep(program, self._input_slots, [], self._numbers, weight_bytes)
         for root, output in zip(roots, program.run(self._input_addresses, self._numbers, weight_bytes), strict=True):
             holder = holders.get(id(root))

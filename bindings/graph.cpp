@@ -1,6 +1,7 @@
 // Lets capture build a Graph.
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -115,7 +116,12 @@ void bind_graph(nb::module_& module) {
              return self.add_input({dtype, std::move(shape), std::move(strides), alignment}, stable);
            })
       .def("number", &Graph::add_number)
-      .def("output", nb::overload_cast<Value, Strides>(&Graph::add_output))
+      .def("with_outputs",
+           [](const Graph& self, const std::vector<std::pair<Value, Strides>>& outputs) {
+             Graph finished = self;
+             for (const auto& [value, strides] : outputs) finished.add_output(value, strides);
+             return finished;
+           })
       .def("iota", [](Graph& self, int64_t length) { return self.add(Iota{.length = length}); })
       .def("constant",
            [](Graph& self, float number, DType dtype, const Shape& shape) {

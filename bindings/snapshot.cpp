@@ -47,6 +47,7 @@ struct Snapshot {
   nb::bytes digest;
   nb::list tensors;
   nb::list addresses;
+  nb::list buffers;
   nb::list anchors;
   nb::object opaque = nb::none();
   bool needs_grad = false;
@@ -124,7 +125,9 @@ class Walker {
       return;
     }
     const bool was_in_class = std::exchange(in_class_, true);
-    for (const nb::handle item : type.attr("__dict__").attr("items")()) {
+    // A copy, since classifying an instance can add a cache to its class.
+    const nb::list items(type.attr("__dict__").attr("items")());
+    for (const nb::handle item : items) {
       const nb::handle name = PyTuple_GetItem(item.ptr(), 0);
       const nb::handle value = PyTuple_GetItem(item.ptr(), 1);
       if (std::string_view(nb::str(name).c_str()).starts_with("__") && !PyFunction_Check(value.ptr())) continue;
@@ -195,6 +198,7 @@ class Walker {
   }
 
   void add_buffer(nb::handle object) {
+    snapshot_.buffers.append(object);
     const nb::object bytes = nb::steal(PyBytes_FromObject(object.ptr()));
     if (bytes.is_valid()) return digest_.add('b', PyObject_Hash(bytes.ptr()));
     PyErr_Clear();
@@ -264,6 +268,7 @@ void bind_snapshot(nb::module_& module) {
       .def_ro("digest", &Snapshot::digest)
       .def_ro("tensors", &Snapshot::tensors)
       .def_ro("addresses", &Snapshot::addresses)
+      .def_ro("buffers", &Snapshot::buffers)
       .def_ro("anchors", &Snapshot::anchors)
       .def_ro("opaque", &Snapshot::opaque)
       .def_ro("needs_grad", &Snapshot::needs_grad)

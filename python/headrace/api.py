@@ -46,15 +46,14 @@ def accelerate(
             continue
         _align_weights(model)
         policy = Policy(budget_bytes, guards_overflow=hosts.is_autoencoder(model))
-        attachment = attachment_of(model)
-        runner = Runner(
-            model, policy, replay, attachment.runner.report if attachment and attachment.runner else Report()
-        )
+        history = Report()
+        # Attached afresh, since a host may have replaced the methods in the meantime.
+        if attachment := attachment_of(model):
+            history = attachment.runner.report if attachment.runner else history
+            attachment.remove()
+        runner = Runner(model, policy, replay, history)
         runner.programs_on(home_device(model))
-        if attachment is None:
-            Attachment(model, hosts.entry_points(model), runner)
-        else:
-            attachment.runner = runner
+        Attachment(model, hosts.entry_points(model), runner)
     return target
 
 

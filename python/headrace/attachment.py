@@ -1,5 +1,6 @@
 """Puts a Runner behind a model's methods, in such a way that the model still looks like itself."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from headrace.runner import Runner
 
 # copy, deepcopy and pickle all ask the instance for this, so the attachment both lives there and hides there.
 _HOME = "__getstate__"
+# How nn.DataParallel makes its shallow copies.
+_REPLICATE = "_replicate_for_data_parallel"
 
 
 class AcceleratedMethod:
@@ -26,7 +29,7 @@ class AcceleratedMethod:
         self._attachment = attachment
         functools.update_wrapper(self, self._plain(), updated=())
         # Hosts and tools look at these to learn a method's arguments.
-        for attribute in ("__func__", "__code__", "__defaults__", "__kwdefaults__"):
+        for attribute in ("__func__", "__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"):
             if hasattr(self._plain(), attribute):
                 setattr(self, attribute, getattr(self._plain(), attribute))
 
@@ -57,7 +60,7 @@ class Attachment:
         self.runner: Runner | None = runner
         self._model = model
         vars(model).update({name: AcceleratedMethod(model, name, self) for name in method_names})
-        vars(model)[_HOME] = self
+        vars(model).update({_HOME: self, _REPLICATE: self._replicate})
 
     def _without_us(self, state: dict[str, Any]) -> dict[str, Any]:
         plain = {}
@@ -65,7 +68,7 @@ class Attachment:
             if isinstance(value, AcceleratedMethod) and value._attachment is self and value._name == name:
                 if value.replaced is not None:
                     plain[name] = value.replaced
-            elif value is not self:
+            elif value is not self and not (name == _REPLICATE and value == self._replicate):
                 plain[name] = value
         return plain
 
@@ -74,6 +77,17 @@ class Attachment:
         get_state = getattr(type(self._model), _HOME, vars)
         state = get_state(self._model)
         return self._without_us(state) if isinstance(state, dict) else state
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
+        """For classes that copy their `__dict__` themselves: the copy's has no runner."""
+        twin = memo[id(self)] = object.__new__(Attachment)
+        twin.runner, twin._model = None, copy.deepcopy(self._model, memo)
+        return twin
+
+    def _replicate(self) -> torch.nn.Module:
+        replica: torch.nn.Module = getattr(type(self._model), _REPLICATE)(self._model)
+        replica.__dict__ = self._without_us(vars(replica))
+        return replica
 
     def remove(self) -> None:
         """A method that a host has since wrapped stays in that wrapper, and only passes calls on."""

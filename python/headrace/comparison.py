@@ -50,11 +50,23 @@ def _random_state_kept(arguments: object, device: torch.device) -> Iterator[None
             generator.set_state(state)
 
 
+@contextlib.contextmanager
+def _running_statistics_kept(target: object) -> Iterator[None]:
+    buffers = [it for _, module in hosts.modules_of(target) if module.training for it in module.buffers(recurse=False)]
+    saved = [buffer.clone() for buffer in buffers]
+    try:
+        yield
+    finally:
+        for buffer, values in zip(buffers, saved, strict=True):
+            buffer.data.copy_(values)
+
+
 def check(target: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     """Calls a pipeline or module plain and accelerated, and prints and returns time, memory and the difference.
 
     Each side is timed on its second call, without gradients. All calls get the same random numbers and their own copy
-    of the tensor arguments. Generators are left as they were, and so is a target that was not accelerated.
+    of the tensor arguments. Generators and running statistics are left as they were, and so is a target that was not
+    accelerated.
     """
     places = [home_device(model) for model in hosts.models_of(target).values()]
     places += [leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
@@ -65,9 +77,9 @@ def check(target: Any, /, *args: Any, **kwargs: Any) -> Comparison:
         return lambda: target(*own_args, **own_kwargs)
 
     def run(accelerated: bool) -> tuple[Any, float, int]:
-        with _random_state_kept((args, kwargs), device), torch.no_grad():
+        with _random_state_kept((args, kwargs), device), _running_statistics_kept(target), torch.no_grad():
             own_call()()
-        with _random_state_kept((args, kwargs), device), torch.no_grad():
+        with _random_state_kept((args, kwargs), device), _running_statistics_kept(target), torch.no_grad():
             call = own_call()
             with measure.PeakMemory(device, arena=accelerated) as memory:
                 result, seconds = measure.timed(call, device)

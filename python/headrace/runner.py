@@ -1,5 +1,6 @@
 """Runs the calls of one accelerated model: replayed where that is safe, else traced, else plain."""
 
+import contextlib
 import threading
 import warnings
 import weakref
@@ -12,10 +13,10 @@ from torch.utils._device import DeviceContext
 
 from headrace._core import Snapshot
 from headrace.capture import fingerprint, functions
-from headrace.capture.placeholder import NO_MEMORY_MESSAGE
-from headrace.capture.recorder import Recorder
+from headrace.capture.placeholder import real_tensor
+from headrace.capture.recorder import DRAWS_RANDOM_NUMBERS, Recorder
 from headrace.capture.tape import StaleTapeError, Tape
-from headrace.capture.tracer import Tracer, is_tracing
+from headrace.capture.tracer import CannotTraceError, Tracer, is_tracing
 from headrace.errors import DeviceError, Error, HeadraceWarning
 from headrace.programs import Policy, Programs
 from headrace.reporting import Report
@@ -25,13 +26,13 @@ MAX_TAPES = 64
 
 def _reason_to_stand_aside() -> str | None:
     """Other tools that watch or transform PyTorch's functions need to see the model's own."""
-    if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():  # type: ignore[attr-defined, no-untyped-call]
+    if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():  # type: ignore[attr-defined]
         return "another tracer is active"
-    if any(not isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()):  # type: ignore[no-untyped-call]
+    if any(not isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()):
         return "another tracer is active"
     if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
         return "a function transform is active"
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return "the caller is capturing a CUDA graph"
     return None
 
@@ -63,6 +64,8 @@ class Runner:
         self._policy = policy
         self._replay = replay
         self._lock = threading.Lock()
+        # Traces take turns, since a model may keep placeholders in its attributes meanwhile.
+        self._trace_lock = threading.Lock()
         self.forget()
 
     def forget(self) -> None:
@@ -98,7 +101,7 @@ class Runner:
 
         last, guess = self._last_weights, self._replay_unchecked(call)
         state = fingerprint.snapshot_model(self._model)
-        if guess is not None and last is not None and last.matches(state):
+        if guess is not None and last is not None and last.matches(state) and not _share_a_tensor(state, call):
             return self._count_replay(*guess)
         del guess
         if torch.is_grad_enabled() and (state.needs_grad or call.needs_grad):
@@ -119,17 +122,32 @@ class Runner:
         if isinstance(tape, str) or not self._replay:
             recorder.forbid_replay(tape if isinstance(tape, str) else "replay=False was asked for")
         try:
-            result = Tracer(programs, recorder, _weight_bytes(state, programs.device)).trace(function, args, kwargs)
-        except RuntimeError as error:
-            if isinstance(error, Error) or NO_MEMORY_MESSAGE not in str(error):
-                raise
-            self._reason_for_plain = "it hands tensors to a compiled extension that capture cannot see"
-            return self._run_plain(self._reason_for_plain, function, args, kwargs)
-        if new_tape := recorder.finish(self._model, result, lambda: fingerprint.snapshot_call(method, args, kwargs)):
+            with self._trace_lock:
+                result = self._trace(
+                    Tracer(programs, recorder, _weight_bytes(state, programs.device)), function, args, kwargs
+                )
+                new_tape = recorder.finish(self._model, result, lambda: fingerprint.snapshot_call(method, args, kwargs))
+        except CannotTraceError as error:
+            self._reason_for_plain = str(error)
+            return self._run_plain(str(error), function, args, kwargs)
+        if new_tape is not None:
             self._file_tape(key, new_tape)
             self._remember_weights(programs, state)
+        elif recorder.obstacle == DRAWS_RANDOM_NUMBERS:
+            # A model that seeds a generator leaves it as it found it from the second call on.
+            self._file_tape(key, recorder.obstacle)
         self._count_capture(recorder)
         return result
+
+    def _trace(self, tracer: Tracer, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            return tracer.trace(function, args, kwargs)
+        except BaseException:
+            # What the model stored before the failure is computed now, while the inputs still have their values.
+            for tensor in fingerprint.snapshot_model(self._model).tensors:
+                with contextlib.suppress(Error):
+                    real_tensor(tensor)
+            raise
 
     def _device_for(self, call: Snapshot) -> torch.device:
         """An offloaded model waits on the CPU, and its hooks bring it to where its arguments are."""

@@ -55,6 +55,33 @@ def test_copies_are_plain_and_independent(duplicate):
     assert headrace.report(model).calls == 1
 
 
+def test_class_with_its_own_deepcopy_and_data_parallel_replicas():
+    x = torch.randn(3, 8)
+    model = headrace.accelerate(nn.utils.parametrizations.weight_norm(nn.Linear(8, 2)))
+    expected, twin = model(x), copy.deepcopy(model)
+    model.bias.add_(1)
+    assert_close(twin(x), expected)
+    assert_close(headrace.accelerate(twin)(x), expected)
+
+    replica = headrace.accelerate(nn.Linear(8, 2))._replicate_for_data_parallel()
+    replica.weight, replica.bias = torch.zeros(2, 8), None
+    assert not replica(x).any()
+
+
+def test_accelerating_again_after_a_host_replaced_forward():
+    model, x = headrace.accelerate(network()), torch.randn(3, 8)
+    model.forward = lambda x: x * 2
+    assert_close(headrace.accelerate(model)(x), x * 2)
+    assert_native(model)
+
+
+def test_check_leaves_running_statistics_alone():
+    model = nn.BatchNorm1d(8)
+    headrace.check(model, torch.randn(3, 8))
+    assert model.num_batches_tracked == 0
+    assert not model.running_mean.any()
+
+
 def test_restore_gives_plains_bits_and_frees_the_arena(device):
     model, x = network(device), torch.randn(200_000, 8, device=device)
     attributes, expected = set(vars(model)), model(x)

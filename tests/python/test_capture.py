@@ -1,6 +1,7 @@
 """Any module gives plain's answer: fallbacks, value reads, hooks, random numbers, state and aliasing."""
 
 import collections
+import concurrent.futures
 import copy
 import dataclasses
 import random
@@ -114,6 +115,21 @@ def test_random_numbers_are_plains(device, noisy):
     assert "random" in notes(headrace.report(model))
 
 
+def reseeded(x):
+    torch.manual_seed(0)
+    return x + torch.randn(8).to(x)
+
+
+def forked(x):
+    with torch.random.fork_rng([]):
+        return reseeded(x)
+
+
+@pytest.mark.parametrize("noisy", [reseeded, forked])
+def test_forward_that_seeds_the_generator(device, noisy):
+    assert run_both(Lambda(lambda _, x: noisy(x)), device, calls=4).replays == 0
+
+
 def test_users_generator(device):
     model = headrace.accelerate(Lambda(lambda _, x, generator: x * 2 + torch.rand(8, generator=generator).to(x)))
     x, ours, theirs = torch.randn(8, device=device), torch.Generator().manual_seed(1), torch.Generator().manual_seed(1)
@@ -170,6 +186,17 @@ def test_numpy_writes_to_memory_that_a_pending_op_has_read():
         return doubled, y + 1
 
     run_both(Lambda(forward), "cpu")
+
+
+def test_models_tensor_that_shares_memory_with_its_array():
+    def forward(module, x):
+        y = x * module.tensor
+        module.array *= 2
+        return y
+
+    array = np.ones(2, dtype=np.float32)
+    model = headrace.accelerate(Lambda(forward, array=array, tensor=torch.from_numpy(array)))
+    assert [model(torch.ones(2))[0] for _ in range(3)] == [1, 2, 4]
 
 
 def test_results_keep_their_types_and_alias_as_in_plain(device):
@@ -237,15 +264,83 @@ def test_code_that_capture_cannot_see(device):
             assert [type(it) for it in result] == [torch.Tensor] * 2
 
 
-def test_tensor_stored_before_an_exception_is_real(device):
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])
+def test_tensors_stored_before_an_exception_have_their_values(device, error):
+    elsewhere = []
+
     def forward(module, x):
         module.stored = x + 1
-        raise KeyError("the model's own error")
+        elsewhere.append(module.table.sin()[:1])
+        raise error
 
-    model = headrace.accelerate(Lambda(forward))
-    with pytest.raises(KeyError):
-        model(torch.ones(2, device=device))
+    model = headrace.accelerate(Lambda(forward, table=torch.zeros(2, device=device)))
+    x = torch.ones(2, device=device)
+    with pytest.raises(error):
+        model(x)
+    x.zero_()
+    assert type(model.stored) is torch.Tensor
     assert model.stored.tolist() == [2, 2]
+    assert elsewhere[0].tolist() == [0]
+
+
+def with_cached_table(module, x):
+    if module.table is None or len(module.table) < len(x):
+        module.table = torch.arange(len(x), device=x.device).float().sin()
+    return x + module.table[: len(x)]
+
+
+def test_table_cached_during_a_failed_call_serves_the_next(device):
+    def forward(module, x, index):
+        return with_cached_table(module, x)[index]
+
+    model = headrace.accelerate(Lambda(forward, table=None))
+    x, index = torch.ones(4, device=device), torch.tensor([2], device=device)
+    with pytest.raises(IndexError):
+        model(x, index + 5)
+    assert_close(model(x, index), 1 + index.sin())
+
+
+def test_threads_share_a_model_that_caches_a_tensor(device):
+    model = headrace.accelerate(Lambda(with_cached_table, table=None))
+
+    def serve(length):
+        result = model(torch.zeros(length, device=device))
+        assert_close(result, torch.arange(length, device=device).sin())
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, range(2, 200)))
+
+
+def test_inference_mode_entered_part_way(device):
+    def forward(_, x):
+        y = x * 2
+        with torch.inference_mode():
+            total = x.cumsum(0)
+        return y.cumsum_(0) + total
+
+    run_both(Lambda(forward), device)
+
+
+def test_class_that_holds_an_instance_of_itself(device):
+    class Settings:
+        gain = 2.0
+
+    Settings.default = Settings()
+    assert run_both(Lambda(lambda m, x: x * m.settings.default.gain, settings=Settings), device).replays == 2
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+def test_model_that_capture_would_change_runs_plain(device):
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    padding = torch.tensor([[False, False, True, True]], device=device)
+    for model in (
+        Lambda(lambda m, x: m.encoder(x[None], src_key_padding_mask=padding), encoder=encoder),
+        Lambda(lambda _, x: (x * 2).as_subclass(Marked) + 1),
+    ):
+        assert run_both(model, device).plain_calls == 3
 
 
 def test_gradients_run_plain_and_are_right(device):

@@ -103,6 +103,10 @@ CASES = {
         F.adaptive_avg_pool2d(x, 1),
     ),
     "channels_last": lambda x, i: F.conv2d(x.contiguous(memory_format=torch.channels_last), x[:, :, :1, :1]).relu(),
+    "broadcast_layout": lambda x, i: (
+        (x[:1, 0] + x[0].mT.contiguous().mT).view(-1, 8),
+        x[0, 0, :, :1] * x.mT.contiguous().mT,
+    ),
     "written_through_views": lambda x, i: written_through_views(x),
     "overwritten_after_a_read": lambda x, i: overwritten_after_a_read(x),
 }
@@ -136,6 +140,7 @@ REJECTED = {
     "channels": lambda x, i: F.conv2d(x, x[:, :3, :3, :3]),
     "groups": lambda x, i: F.group_norm(x, 3),
     "view": lambda x, i: (x + 1).view(5, -1),
+    "view_of_a_transpose": lambda x, i: (x + 1).mT.view(-1),
     "axis": lambda x, i: x.transpose(0, 4),
     "permutation": lambda x, i: x.permute(0, 1, 1, 2),
     "subscript": lambda x, i: x[2],

@@ -23,6 +23,14 @@ METADATA = frozenset(
 )
 """A placeholder answers these itself, and the fingerprint covers the answers."""
 
+CHANGED_BY_CAPTURE: dict[object, str] = {
+    torch._nested_tensor_from_mask_left_aligned: "nn.TransformerEncoder zeroes padded positions only when not traced"
+}
+"""Signs of code that takes another branch when it notices a torch function mode."""
+
+PLACEHOLDER_ERRORS = ("Cannot access data pointer", "Creating a new Tensor subclass")
+"""How PyTorch complains when compiled code needs a real tensor and has been given a placeholder."""
+
 EXPOSE_MEMORY = frozenset((torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__))
 
 _IN_PLACE_OPERATORS = frozenset(

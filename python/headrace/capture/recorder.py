@@ -1,9 +1,10 @@
 """Writes the tape of a call while it is traced, and notices whatever would make a replay wrong."""
 
+import contextlib
 import random
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,15 +19,17 @@ from headrace.capture.templates import NoTemplateError, make_template
 _HARMLESS_HOOKS = {("transformers.utils.output_capturing", "output_capturing_hook")}
 
 
+DRAWS_RANDOM_NUMBERS = "it draws random numbers"
+
+
+def _generator_states(device: torch.device) -> list[bytes]:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return [state.numpy().tobytes() for state in states]
+
+
 def _random_state(device: torch.device) -> tuple[object, ...]:
-    generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    numpy_state: Any = np.random.get_state()  # noqa: NPY002 - models use the global generator
-    return (
-        random.getstate(),
-        numpy_state[1].tobytes(),
-        numpy_state[2:],
-        [state.numpy().tobytes() for state in generators],
-    )
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], _generator_states(device)
 
 
 def _unknown_hook(model: torch.nn.Module) -> str | None:
@@ -57,6 +60,11 @@ class Recorder:
         self.fallback_ops: Counter[str] = Counter()
         self.obstacle: str | None = None
         """The first reason found why this call cannot be replayed."""
+        self.has_proxies = False
+        self.began_in_inference_mode = torch.is_inference_mode_enabled()
+        arrays = [it for it in (*model_state.buffers, *call.buffers) if isinstance(it, np.ndarray)]
+        self.exposed_addresses = [array.ctypes.data for array in arrays]
+        """Of the NumPy arrays that the call is known to have."""
         self.model_tensor_count = len(model_state.tensors)
         self._model_state = model_state
         self._call = call
@@ -75,6 +83,23 @@ class Recorder:
 
     def forbid_replay(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason
+
+    @contextlib.contextmanager
+    def watching_generators(self) -> Iterator[None]:
+        """Around each function that PyTorch runs, as a model that seeds or forks a generator shows no net change."""
+        states = None if self.obstacle else _generator_states(self._device)
+        yield
+        if states is not None and states != _generator_states(self._device):
+            self.forbid_replay(DRAWS_RANDOM_NUMBERS)
+
+    def may_change_unseen(self, tensor: torch.Tensor) -> bool:
+        """Memory shared with NumPy can be written at any moment, so reading it cannot be put off."""
+        if (self.obstacle is None and not self.exposed_addresses) or not tensor.is_cpu:
+            return False
+        storage = tensor.untyped_storage()
+        if self.known_slot(tensor) is None and not storage.resizable():
+            return True
+        return any(0 <= address - storage.data_ptr() < storage.nbytes() for address in self.exposed_addresses)
 
     def known_slot(self, tensor: torch.Tensor) -> int | None:
         if (made := self._made.get(id(tensor))) and made[0]() is tensor:
@@ -132,7 +157,7 @@ class Recorder:
         if hook := _unknown_hook(model):
             self.obstacle = f"the hook {hook} may have effects of its own"
         if _random_state(self._device) != self._random_state:
-            self.obstacle = "it draws random numbers"
+            self.obstacle = DRAWS_RANDOM_NUMBERS
         if self.obstacle is not None:
             return None
         model_state, call = fingerprint.snapshot_model(model), snapshot_call()

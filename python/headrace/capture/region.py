@@ -1,12 +1,13 @@
 """A native region: the graph that capture is building, until a value is needed and it has to run."""
 
+import threading
 import weakref
 
 import torch
 
 from headrace import _core
 from headrace.capture.lazy import ENGINE_DTYPES, Lazy, require
-from headrace.capture.placeholder import Placeholder, become_real
+from headrace.capture.placeholder import Placeholder, Proxy, become_real, make_placeholder
 from headrace.capture.recorder import Recorder
 from headrace.capture.tape import NativeStep, ViewStep
 from headrace.programs import Programs
@@ -15,11 +16,16 @@ ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Region:
-    def __init__(self, programs: Programs, recorder: Recorder) -> None:
+    def __init__(self, programs: Programs, recorder: Recorder, weight_bytes: int, lock: threading.RLock) -> None:
+        """`lock` is held while the graph grows or runs, since another thread may ask for a placeholder's values."""
         self.graph = _core.Graph()
-        self.placeholders: list[weakref.ref[Placeholder]] = []
+        self.is_open = True
+        """More nodes may be added."""
         self._programs = programs
         self._recorder = recorder
+        self._weight_bytes = weight_bytes
+        self._lock = lock
+        self._placeholders: list[weakref.ref[Placeholder]] = []
         self._inputs: dict[int, Lazy] = {}
         self._input_slots: list[int] = []
         self._input_addresses: list[int] = []
@@ -50,26 +56,60 @@ class Region:
         self._numbers.append(number)
         return value
 
-    def run(self, weight_bytes: int) -> None:
-        """Computes every placeholder that Python still holds, and makes it real."""
-        held = [placeholder for reference in self.placeholders if (placeholder := reference()) is not None]
-        roots = list(
-            {id(root): root for it in held for root in [it._lazy.root or it._lazy] if root.real is None}.values()
-        )
-        if roots:
-            self._compute(roots, {id(it._lazy): it for it in held}, weight_bytes)
-        for placeholder in held:
-            if type(placeholder) is Placeholder:
-                self._make_view(placeholder)
+    def placeholder(self, lazy: Lazy) -> Placeholder:
+        placeholder = make_placeholder(lazy, self._programs.device, self)
+        self._placeholders.append(weakref.ref(placeholder))
+        return placeholder
 
-    def _compute(self, roots: list[Lazy], holders: dict[int, Placeholder], weight_bytes: int) -> None:
-        for root in roots:
-            self.graph.output(root.value, root.strides)
+    def _pending(self) -> list[Placeholder]:
+        return [it for reference in self._placeholders if (it := reference()) is not None and "_lazy" in vars(it)]
+
+    def run(self) -> None:
+        """Computes every placeholder that Python still holds, and makes it real."""
+        self.is_open = False
+        try:
+            self._make_real(self._pending())
+        finally:
+            self.abandon()
+
+    def abandon(self) -> None:
+        """After a failure: each placeholder that is left will compute only what it needs, if it is ever used."""
+        self.is_open = False
+        for placeholder in self._pending():
+            placeholder.__class__ = Proxy
+        if any(type(reference()) is Proxy for reference in self._placeholders):
+            self._recorder.forbid_replay("it passes its tensors to code that capture cannot follow")
+            self._recorder.has_proxies = True
+
+    def demand(self, placeholder: Placeholder) -> None:
+        """For code that capture does not see, on any thread."""
+        with self._lock, torch._C.DisableTorchFunction():
+            self._recorder.forbid_replay("it runs code that capture cannot see, such as TorchScript")
+            if self.is_open:
+                self.run()
+            elif (lazy := vars(placeholder).get("_lazy")) is not None:
+                root = lazy.root or lazy
+                self._make_real([it for it in self._pending() if (it._lazy.root or it._lazy) is root])
+
+    def _make_real(self, placeholders: list[Placeholder]) -> None:
+        holders = {id(it._lazy): it for it in placeholders}
+        roots = {id(root): root for it in placeholders if (root := it._lazy.root or it._lazy).real is None}
+        # A model may enter inference mode part-way, but the tensors that it made before are ordinary ones.
+        with torch.inference_mode(self._recorder.began_in_inference_mode), torch.no_grad():
+            if roots:
+                self._compute(list(roots.values()), holders)
+            for placeholder in placeholders:
+                if "_lazy" in vars(placeholder):
+                    self._make_view(placeholder)
+
+    def _compute(self, roots: list[Lazy], holders: dict[int, Placeholder]) -> None:
+        graph = self.graph.with_outputs([(root.value, root.strides) for root in roots])
         reads_float16 = any(lazy.dtype == torch.float16 for lazy in self._inputs.values())
-        outputs = [(it.shape, it.strides, it.dtype) for it in roots]
-        program = self._programs.get(self.graph, outputs, reads_float16, weight_bytes)
-        step = NativeStep(program, self._input_slots, [], self._numbers, weight_bytes)
-        for root, output in zip(roots, program.run(self._input_addresses, self._numbers, weight_bytes), strict=True):
+        specs = [(root.shape, root.strides, root.dtype) for root in roots]
+        program = self._programs.get(graph, specs, reads_float16, self._weight_bytes)
+        step = NativeStep(program, self._input_slots, [], self._numbers, self._weight_bytes)
+        outputs = program.run(self._input_addresses, self._numbers, self._weight_bytes)
+        for root, output in zip(roots, outputs, strict=True):
             holder = holders.get(id(root))
             root.real = output if holder is None else become_real(holder, output)
             step.writes.append(self._recorder.add(root.real))

@@ -1,7 +1,7 @@
 """Runs a model's Python on placeholders, sending each torch function to the engine or leaving it to PyTorch."""
 
+import functools
 import threading
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from headrace import _core
 from headrace.capture import functions
 from headrace.capture.lazy import Lazy, UnsupportedError, engine_dtype, require
-from headrace.capture.placeholder import Placeholder, Proxy, make_placeholder, without_proxies
+from headrace.capture.placeholder import Placeholder, Proxy, real_tensor, without_proxies
 from headrace.capture.recorder import Recorder
 from headrace.capture.region import Region
 from headrace.capture.rules import RULES
@@ -20,6 +20,10 @@ from headrace.programs import Programs
 
 # A rule's signature is the torch function's, so a TypeError is a form of the call that the rule does not know.
 _DECLINED = (UnsupportedError, _core.ShapeError, TypeError)
+
+
+class CannotTraceError(Exception):
+    """Capture would change what the model does, so it has to run plain. The message says why."""
 
 
 class _ThreadState(threading.local):
@@ -37,14 +41,12 @@ class Tracer(TorchFunctionMode):
     def __init__(self, programs: Programs, recorder: Recorder, weight_bytes: int) -> None:
         super().__init__()
         self.device = programs.device
-        self._programs = programs
         self._recorder = recorder
-        self._weight_bytes = weight_bytes
-        self._region = Region(programs, recorder)
+        self._lock = threading.RLock()
+        self._new_region = functools.partial(Region, programs, recorder, weight_bytes, self._lock)
+        self._region = self._new_region()
         self.graph = self._region.graph
-        self._exposed_storages: set[int] = set()
         self._must_flush = False
-        self._has_proxies = False
         self._failure: BaseException | None = None
 
     def trace(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -52,15 +54,18 @@ class Tracer(TorchFunctionMode):
         try:
             with self:
                 result = function(*args, **kwargs)
-        except Exception:
-            # The model may have stored placeholders before it failed, and they must not be left without values.
-            if self._failure is None:
+            with self._lock:
                 self._flush()
+        except BaseException as error:
+            with self._lock:
+                self._region.abandon()
+            if type(error) is RuntimeError and any(text in str(error) for text in functions.PLACEHOLDER_ERRORS):
+                raise CannotTraceError("it hands tensors to compiled code that capture cannot see") from error
             raise
         finally:
             _thread.tracing = False
-        self._flush()
-        return without_proxies(result) if self._has_proxies else result
+            self._failure = None
+        return without_proxies(result) if self._recorder.has_proxies else result
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -68,19 +73,20 @@ class Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in functions.METADATA:
             return func(*args, **kwargs)
-        if self._has_proxies:
-            args, kwargs = without_proxies((args, kwargs))
         if rule := RULES.get(func):
-            try:
-                result = rule(self, *args, **kwargs)
-            except _DECLINED:
-                pass
-            else:
-                self._recorder.native_ops += 1
-                result = self._placeholders_for(result)
-                if self._must_flush:
-                    self._flush()
-                return result
+            with self._lock:
+                if not self._region.is_open:
+                    self._open_region()
+                try:
+                    result = rule(self, *args, **kwargs)
+                except _DECLINED:
+                    pass
+                else:
+                    self._recorder.native_ops += 1
+                    result = self._placeholders_for(result)
+                    if self._must_flush:
+                        self._flush()
+                    return result
         return self._call_pytorch(func, args, kwargs)
 
     def lazy(self, tensor: object) -> Lazy:
@@ -90,9 +96,9 @@ class Tracer(TorchFunctionMode):
             return tensor._lazy
         if not isinstance(tensor, torch.Tensor):
             raise UnsupportedError
-        lazy = self._region.input(tensor)
-        if self._recorder.obstacle is not None and self._may_change_unseen(tensor):
-            self._must_flush = True
+        real = real_tensor(tensor) if type(tensor) is Proxy else tensor
+        lazy = self._region.input(real)
+        self._must_flush = self._must_flush or self._recorder.may_change_unseen(real)
         return lazy
 
     def optional(self, tensor: object, dtype: torch.dtype | None = None) -> int:
@@ -117,50 +123,39 @@ class Tracer(TorchFunctionMode):
     def computed(self, value: int, order: Sequence[int] | None = None) -> Lazy:
         return Lazy.computed(self.graph, value, order)
 
-    def _may_change_unseen(self, tensor: torch.Tensor) -> bool:
-        """Memory shared with NumPy can be written at any moment, so reading it cannot be put off."""
-        storage = tensor.untyped_storage()
-        return storage.data_ptr() in self._exposed_storages or (
-            self._recorder.known_slot(tensor) is None and not storage.resizable()
-        )
-
     def _placeholders_for(self, result: Any) -> Any:
         if type(result) is tuple:
             return tuple(map(self._placeholders_for, result))
-        if type(result) is not Lazy:
-            return result
-        placeholder = make_placeholder(result, self.device, self)
-        self._region.placeholders.append(weakref.ref(placeholder))
-        return placeholder
+        return self._region.placeholder(result) if type(result) is Lazy else result
+
+    def _open_region(self) -> None:
+        self._region = self._new_region()
+        self.graph = self._region.graph
 
     def _flush(self) -> None:
         """Runs the pending graph. A failure is raised again at every later flush, as models may swallow it."""
         if self._failure is not None:
             raise self._failure
-        region = self._region
-        self._region = Region(self._programs, self._recorder)
-        self.graph = self._region.graph
         self._must_flush = False
         try:
-            region.run(self._weight_bytes)
+            if self._region.is_open:
+                self._region.run()
         except BaseException as failure:
             self._failure = failure
             raise
-        self._has_proxies = self._has_proxies or any(type(reference()) is Proxy for reference in region.placeholders)
-
-    def flush_for_unseen_code(self) -> None:
-        self._recorder.forbid_replay("it runs code that capture cannot see, such as TorchScript")
-        with torch._C.DisableTorchFunction():
-            self._flush()
 
     def _call_pytorch(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if reason := functions.CHANGED_BY_CAPTURE.get(func):
+            raise CannotTraceError(reason)
         operands = list(tensors_in((args, kwargs)))
         on_device = any(operand.device == self.device for operand in operands)
         if on_device:
-            self._flush()
-            if self._has_proxies:
+            with self._lock:
+                self._flush()
+            if self._recorder.has_proxies:
                 args, kwargs = without_proxies((args, kwargs))
-        result = func(*args, **kwargs)
+        with self._recorder.watching_generators():
+            result = func(*args, **kwargs)
         results = list(tensors_in(result))
         if not operands and not results:
             return result
@@ -171,7 +166,7 @@ class Tracer(TorchFunctionMode):
         elif not results or not functions.holds_only_tensors(result):
             self._recorder.forbid_replay(f"it reads a tensor's value with {name}")
             if func in functions.EXPOSE_MEMORY:
-                self._exposed_storages.add(args[0].untyped_storage().data_ptr())
+                self._recorder.exposed_addresses.append(args[0].data_ptr())
         # Work on another device, such as a time step kept on the CPU, is none that the engine could have done.
         if (writes or results) and (on_device or (not operands and results[0].device == self.device)):
             self._recorder.fallback_ops[name] += 1

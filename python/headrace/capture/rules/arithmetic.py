@@ -51,12 +51,29 @@ def _value_in(trace: Trace, operand: Operand, dtype: torch.dtype, exact: bool) -
 
 
 def _like(trace: Trace, value: int, operands: Sequence[Operand]) -> Lazy:
-    """The result, laid out as its first operand of full size is."""
+    """The result, laid out as PyTorch would: of two axes, the first operand that spans both says which is inner."""
     shape = trace.graph.shape(value)
-    for operand in operands:
-        if isinstance(operand, Lazy) and operand.shape == shape and 0 not in operand.strides:
-            return trace.computed(value, operand.order())
-    return trace.computed(value)
+    tensors = [it for it in operands if isinstance(it, Lazy) and it.shape]
+    if tensors and tensors[0].shape == shape and 0 not in tensors[0].strides:
+        return trace.computed(value, tensors[0].order())
+    spans = [
+        {axis: it.strides[axis] for axis in range(-it.rank, 0) if it.shape[axis] > 1 and it.strides[axis]}
+        for it in tensors
+    ]
+
+    def belongs_inside(axis: int, other: int) -> bool | None:
+        return next((it[axis] < it[other] for it in spans if axis in it and other in it), None)
+
+    inner_first = list(range(-1, -len(shape) - 1, -1))
+    for place in range(1, len(shape)):
+        for earlier in reversed(range(place)):
+            verdict = belongs_inside(inner_first[place], inner_first[earlier])
+            if verdict is False:
+                break
+            if verdict:
+                inner_first[place], inner_first[earlier] = inner_first[earlier], inner_first[place]
+                place = earlier
+    return trace.computed(value, [axis + len(shape) for axis in reversed(inner_first)])
 
 
 def apply(
@@ -85,7 +102,7 @@ def _in_place(rule: Rule) -> Rule:
 
 
 def elementwise(*names: str, operator: str = "") -> Callable[[Rule], Rule]:
-    """Registers a function, its `name_` and `inplace=True` forms, and its Python operator with the other forms of that."""
+    """Registers a function with its `name_` and `inplace=True` forms, and the three forms of its Python operator."""
 
     def decorate(rule: Rule) -> Rule:
         write = _in_place(rule)
@@ -211,8 +228,13 @@ def clamp(trace: Trace, input: Any, min: Any = None, max: Any = None) -> Lazy:
 
 elementwise("clamp_min")(lambda trace, input, min: clamp(trace, input, min=min))
 elementwise("clamp_max")(lambda trace, input, max: clamp(trace, input, max=max))
-elementwise("hardtanh")(lambda trace, input, min_val=-1.0, max_val=1.0: clamp(trace, input, min_val, max_val))
 elementwise("relu6")(functools.partial(clamp, min=0, max=6))
+
+
+@elementwise("hardtanh")
+def hardtanh(trace: Trace, input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Lazy:
+    require(trace.lazy(input).dtype.is_floating_point and min_val <= max_val)
+    return clamp(trace, input, min_val, max_val)
 
 
 def extreme(opcode: Opcode, trace: Trace, input: Any, other: Any) -> Lazy:

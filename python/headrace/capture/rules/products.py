@@ -160,4 +160,6 @@ def attention(
     heads = [(it if it.rank == 4 else it.unsqueeze(0)).value for it in (q, k, v)]
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     result = trace.graph.attention(heads[0], heads[1], heads[2], mask, scale, is_causal)
-    return trace.computed(trace.graph.reshape(result, q.shape), q.order() if q.strides[-1] == 1 else None)
+    return trace.computed(
+        trace.graph.reshape(result, q.shape), q.order() if q.rank == 4 and q.strides[-1] == 1 else None
+    )

@@ -19,14 +19,26 @@ def _resolved(sizes: Dims, count: int) -> Dims:
     return tuple([count // known if size == -1 else size for size in sizes])
 
 
-@lowers("view", "reshape")
+@lowers("reshape")
 def reshape(trace: Trace, input: Any, *sizes: Any, shape: Any = None) -> Lazy:
     x = trace.lazy(input)
     require(bool(sizes) != (shape is not None))
     return x.reshape(_resolved(integers(sizes or (shape,)), math.prod(x.shape)))
 
 
-@lowers("view_as", "reshape_as")
+@lowers("view")
+def view(trace: Trace, input: Any, *sizes: Any) -> Lazy:
+    result = reshape(trace, input, *sizes)
+    require(result.parent is not None)
+    return result
+
+
+@lowers("view_as")
+def view_as(trace: Trace, input: Any, other: torch.Tensor) -> Lazy:
+    return view(trace, input, other.shape)
+
+
+@lowers("reshape_as")
 def reshape_as(trace: Trace, input: Any, other: torch.Tensor) -> Lazy:
     return reshape(trace, input, other.shape)
 

@@ -1,6 +1,7 @@
 """Runs the calls of one accelerated model: replayed where that is safe, else traced, else plain."""
 
 import contextlib
+import itertools
 import threading
 import warnings
 import weakref
@@ -26,7 +27,7 @@ MAX_TAPES = 64
 
 def _reason_to_stand_aside() -> str | None:
     """Other tools that watch or transform PyTorch's functions need to see the model's own."""
-    if torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():  # type: ignore[attr-defined]
+    if torch._C._get_tracing_state() is not None or torch._C._len_torch_dispatch_stack():
         return "another tracer is active"
     if any(not isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()):
         return "another tracer is active"
@@ -215,8 +216,7 @@ class Runner:
 
 def home_device(model: torch.nn.Module) -> torch.device:
     """Where the model's weights are. Offloaded weights that are nowhere at present count as on the CPU."""
-    tensor = next(model.parameters(), None)
-    tensor = next(model.buffers(), None) if tensor is None else tensor
+    tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
     return torch.device("cpu") if tensor is None or tensor.is_meta else tensor.device
 
 

@@ -73,7 +73,6 @@ def steady_call(workload: Workload, size: Size, repeats: int, device: torch.devi
     plain_model = workload.build(device)
     inputs = workload.inputs(size, device)
     reference = Reference(workload, plain_model, inputs)
-    # A model of its own, since Headrace may restride weights, which changes plain's speed.
     model = headrace.accelerate(copy.deepcopy(plain_model), device=str(device))
     calls: dict[str, Call] = {
         "plain": partial(workload.call, plain_model, inputs),

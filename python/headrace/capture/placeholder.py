@@ -79,7 +79,7 @@ def make_placeholder(lazy: Lazy, device: torch.device, region: "Region") -> Plac
 
 def become_real(placeholder: Placeholder, real: torch.Tensor) -> torch.Tensor:
     """Turns the very object into an ordinary tensor, wherever it is held. Returns the one to use instead of `real`."""
-    if placeholder._use_count() > 1 or real._use_count() > 1:
+    if placeholder._use_count() > 1 or real._use_count() > 1:  # type: ignore[attr-defined]
         vars(placeholder)["_real"] = real
         placeholder.__class__ = Proxy
     else:

@@ -234,7 +234,8 @@ elementwise("relu6")(functools.partial(clamp, min=0, max=6))
 @elementwise("hardtanh")
 def hardtanh(trace: Trace, input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Lazy:
     require(trace.lazy(input).dtype.is_floating_point and min_val <= max_val)
-    return clamp(trace, input, min_val, max_val)
+    clamped: Lazy = clamp(trace, input, min_val, max_val)
+    return clamped
 
 
 def extreme(opcode: Opcode, trace: Trace, input: Any, other: Any) -> Lazy:

@@ -7,11 +7,14 @@
 
 #include "bindings.h"
 #include "graph/build.h"
+#include "graph/conv3d.h"
 #include "graph/layers.h"
 #include "passes/widen.h"
 
 namespace headrace {
 namespace {
+
+using Size3d = std::array<int64_t, 3>;
 
 nb::tuple to_tuple(const std::vector<int64_t>& values) { return nb::tuple(nb::cast(values)); }
 
@@ -62,6 +65,17 @@ void bind_layers(nb::class_<Graph>& graph) {
                                    .groups = groups,
                                    .allow_tf32 = allow_tf32});
            })
+      .def("conv3d",
+           [](Graph& self, Value x, Value weight, Value bias, Size3d stride, Size3d dilation, Size3d before,
+              Size3d after, int64_t groups, bool allow_tf32) {
+             return build::conv3d(self, x, weight, bias, {stride[0], dilation[0], before[0], after[0]},
+                                  {.stride = {stride[1], stride[2]},
+                                   .dilation = {dilation[1], dilation[2]},
+                                   .pad_before = {before[1], before[2]},
+                                   .pad_after = {after[1], after[2]},
+                                   .groups = groups,
+                                   .allow_tf32 = allow_tf32});
+           })
       .def("resize_nearest",
            [](Graph& self, Value x, Size2d size, std::array<float, 2> step) {
              return build::image_op(self, x, ResizeNearest{.size = size, .step = step});
@@ -78,6 +92,11 @@ void bind_layers(nb::class_<Graph>& graph) {
       .def("layer_norm",
            [](Graph& self, Value x, Value weight, Value bias, int64_t axis_count, float epsilon, bool centered) {
              return build::layer_norm(self, x, weight, bias, axis_count, {.epsilon = epsilon, .centered = centered});
+           })
+      .def("unit_length",
+           [](Graph& self, Value x, float epsilon) {
+             return build::layer_norm(self, x, kNoValue, kNoValue, 1,
+                                      {.epsilon = epsilon, .centered = false, .unit_length = true});
            })
       .def("attention", [](Graph& self, Value query, Value key, Value value, Value mask, float scale, bool causal) {
         return build::attention(self, query, key, value, mask, {.scale = scale, .causal = causal});
@@ -129,6 +148,7 @@ void bind_graph(nb::module_& module) {
            })
       .def("pad", [](Graph& self, Value x, const Shape& before,
                      const Shape& after) { return self.add(Pad{.before = before, .after = after}, {x}); })
+      .def("copy", [](Graph& self, Value x) { return self.add(Copy{}, {x}); })
       .def("reshape", build::reshape)
       .def("permute", build::permute)
       .def("slice", build::slice)

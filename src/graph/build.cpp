@@ -48,13 +48,30 @@ Value concat(Graph& graph, const std::vector<Value>& parts, int64_t axis) {
   return parts.size() == 1 ? parts[0] : graph.add(Concat{.axis = axis}, parts);
 }
 
+namespace {
+
+// A slice of x, taken from the part that it coincides with if x is a concatenation. Parts that have since been
+// replaced are then never computed.
+Value kept_slice(Graph& graph, Value x, int64_t axis, int64_t start, int64_t length) {
+  if (const auto* joined = graph[x].as<Concat>(); joined != nullptr && joined->axis == axis) {
+    int64_t first = 0;
+    for (const Value part : graph[x].operands) {
+      if (first == start && graph.shape(part)[axis] == length) return part;
+      first += graph.shape(part)[axis];
+    }
+  }
+  return slice(graph, x, axis, start, length);
+}
+
+}  // namespace
+
 Value replace_slice(Graph& graph, Value x, Value part, int64_t axis, int64_t start) {
   const int64_t end = start + graph.shape(part).at(axis);
   const int64_t size = graph.shape(x).at(axis);
   std::vector<Value> parts;
-  if (start > 0) parts.push_back(slice(graph, x, axis, 0, start));
+  if (start > 0) parts.push_back(kept_slice(graph, x, axis, 0, start));
   parts.push_back(part);
-  if (end < size) parts.push_back(slice(graph, x, axis, end, size - end));
+  if (end < size) parts.push_back(kept_slice(graph, x, axis, end, size - end));
   return concat(graph, parts, axis);
 }
 

@@ -35,6 +35,26 @@ Shape as_two_axes(const Shape& axes) {
   return {element_count(axes) / inner, inner};
 }
 
+// Attention for heads wider than any kernel takes, as products on blocks of queries. Scores stay in float32; TF32 holds
+// 16-bit operands exactly.
+Value wide_attention(Graph& graph, Value query, Value key, Value value, float scale) {
+  constexpr int64_t kMostScores = int64_t{1} << 24;
+  const DType dtype = graph.dtype(query);
+  const Shape shape = graph.shape(query);
+  const int64_t block = std::max<int64_t>(kMostScores / (shape[0] * shape[1] * graph.shape(key)[2]), 1);
+  const Value keys = permute(graph, cast(graph, key, DType::kFloat32), {0, 1, 3, 2});
+  std::vector<Value> parts;
+  for (int64_t first = 0; first < shape[2]; first += block) {
+    const Value queries =
+        cast(graph, slice(graph, query, 2, first, std::min(block, shape[2] - first)), DType::kFloat32);
+    const Value products = matmul(graph, queries, keys, dtype != DType::kFloat32);
+    const Value scores =
+        apply(graph, Opcode::kMul, {products, constant(graph, scale, {DType::kFloat32, {}})}, DType::kFloat32);
+    parts.push_back(matmul(graph, cast(graph, softmax(graph, scores, 3), dtype), value, false));
+  }
+  return concat(graph, parts, 2);
+}
+
 }  // namespace
 
 Value linear(Graph& graph, Value x, Value weight, Value bias, bool allow_tf32) {
@@ -100,6 +120,12 @@ Value reduce(Graph& graph, Value x, const Axes& axes, Reduce::Kind kind) {
 }
 
 Value attention(Graph& graph, Value query, Value key, Value value, Value mask, const Attention& attention) {
+  if (const Shape shape = shape_with_axes(graph, query, 4);
+      shape[3] > Attention::kMaxHeadSize && mask == kNoValue && !attention.causal &&
+      is_compute_float(graph.dtype(query)) && graph.dtype(key) == graph.dtype(query) &&
+      graph.type(key) == graph.type(value) && graph.type(key).rank() == 4) {
+    return wide_attention(graph, query, key, value, attention.scale);
+  }
   if (mask != kNoValue) {
     Shape scores = shape_with_axes(graph, query, 4);
     scores[3] = shape_with_axes(graph, key, 4)[2];

@@ -21,6 +21,7 @@ Value softmax(Graph& graph, Value x, int64_t axis);
 // The reduced axes are dropped.
 Value reduce(Graph& graph, Value x, const Axes& axes, Reduce::Kind kind);
 // query, key and value [batch, heads, tokens, size]; the mask broadcasts to [batch, heads, queries, keys].
+// Heads may be wider than Attention::kMaxHeadSize if nothing is masked.
 Value attention(Graph& graph, Value query, Value key, Value value, Value mask, const Attention& attention);
 // table [entries, ...], indices of any shape -> [indices' axes..., table's other axes...]
 Value gather(Graph& graph, Value table, Value indices);

@@ -29,4 +29,25 @@ Value ViewChain::backward(Graph& graph, Value x) const {
   return x;
 }
 
+std::optional<Strides> ViewChain::backward(const Graph& graph, Strides strides) const {
+  for (const Value view : views) {
+    std::optional<Strides> before = strides_before_view(graph, view, strides);
+    if (!before) return std::nullopt;
+    strides = std::move(*before);
+  }
+  return strides;
+}
+
+bool ViewChain::changes_nothing(const Graph& graph) const {
+  if (views.empty()) return true;
+  const Layout shown = Layout::row_major(graph.type(views.front()));
+  const std::optional<Strides> strides = backward(graph, shown.strides);
+  return strides && shown.coincides_with({shown.dtype, graph.shape(source), *strides});
+}
+
+std::optional<Strides> strides_before_view(const Graph& graph, Value view, const Strides& strides) {
+  if (const auto* permute = graph[view].as<Permute>()) return permuted(strides, inverse_axes(permute->order));
+  return reshape_strides(graph.shape(view), strides, graph.shape(graph[view].operands[0]));
+}
+
 }  // namespace headrace

@@ -1,6 +1,8 @@
 // The reshapes and permutes between a value and the node that computes its elements.
 #pragma once
 
+#include <optional>
+
 #include "graph/graph.h"
 
 namespace headrace {
@@ -15,6 +17,13 @@ struct ViewChain {
   Value forward(Graph& graph, Value x) const;
   // Shows x, which has the value's shape, in the source's shape.
   Value backward(Graph& graph, Value x) const;
+  // The same for strides, unless a reshape cannot be expressed in them.
+  std::optional<Strides> backward(const Graph& graph, Strides strides) const;
+  // The value shows each element where the source has it.
+  bool changes_nothing(const Graph& graph) const;
 };
+
+// The strides of a reshape's or permute's operand that give the view these.
+std::optional<Strides> strides_before_view(const Graph& graph, Value view, const Strides& strides);
 
 }  // namespace headrace

@@ -23,11 +23,16 @@ struct Conv2d : RowOp {
   bool upsample = false;
   Activation activation = Activation::kNone;
   bool allow_tf32 = false;
+  // Above 1 this is a 3D convolution whose frames are the images: result image i reads x's images i to
+  // i + frame_taps - 1, and the weight is [out, in / groups, frame_taps * taps_h, taps_w].
+  int64_t frame_taps = 1;
 
   auto fields() const {
-    return std::tie(stride, dilation, pad_before, pad_after, groups, upsample, activation, allow_tf32);
+    return std::tie(stride, dilation, pad_before, pad_after, groups, upsample, activation, allow_tf32, frame_taps);
   }
   TensorType infer(OperandTypes operands) const;
+  // Of one frame.
+  Size2d taps(const Shape& weight) const { return {weight[2] / frame_taps, weight[3]}; }
   bool can_upsample(const Shape& weight) const;
   static bool needs_rows(size_t operand) { return operand != kWeight; }
   static bool may_overwrite(size_t operand) { return operand == kResidual; }

@@ -5,7 +5,8 @@
 
 namespace headrace {
 
-// x -> x, in another layout. Only the planner makes it.
+// x -> x, in other memory. The planner makes it to change a layout. One that a front end makes gets a buffer of its
+// own, so that a part of a large tensor can be kept without keeping any more than that part.
 struct Copy : StridedOp {
   static constexpr std::string_view kName = "copy";
 

@@ -19,14 +19,16 @@ struct GroupNorm : RowOp {
   static bool may_overwrite(size_t operand) { return operand == kX; }
 };
 
-// x [rows, width], weight [width]?, bias [width]? -> normalised * weight + bias
+// x [rows, width], weight [width]?, bias [width]? -> activation(normalised * weight + bias)
 struct LayerNorm : RowOp {
   static constexpr std::string_view kName = "layer_norm";
   enum Operand : size_t { kX, kWeight, kBias };
   float epsilon = 1e-5F;
-  bool centered = true;  // Without it the mean is taken as zero: RMS norm.
+  bool centered = true;      // Without it the mean is taken as zero: RMS norm.
+  bool unit_length = false;  // Divides by max(the row's length, epsilon) instead of by its deviation.
+  Activation activation = Activation::kNone;
 
-  auto fields() const { return std::tie(epsilon, centered); }
+  auto fields() const { return std::tie(epsilon, centered, unit_length, activation); }
   static TensorType infer(OperandTypes operands);
   static bool may_overwrite(size_t operand) { return operand == kX; }
 };

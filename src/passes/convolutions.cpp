@@ -1,5 +1,6 @@
 // Rewrites of a convolution and what feeds it.
 #include "graph/build.h"
+#include "graph/view_chain.h"
 #include "passes/rules.h"
 
 namespace headrace::rules {
@@ -57,9 +58,11 @@ Value fold_upsample_into_conv(Rewriter& rewriter, Value value) {
   if (conv == nullptr || conv->upsample || !conv->can_upsample(graph.shape(node.operands[Conv2d::kWeight]))) {
     return kNoValue;
   }
-  const Node& source = graph[node.operands[Conv2d::kX]];
+  // An earlier rewrite may have left views between the two that undo each other.
+  const ViewChain chain(graph, node.operands[Conv2d::kX]);
+  const Node& source = graph[chain.source];
   const auto* resize = source.as<ResizeNearest>();
-  if (resize == nullptr) return kNoValue;
+  if (resize == nullptr || !chain.changes_nothing(graph)) return kNoValue;
   for (size_t i = 0; i < 2; ++i) {
     if (resize->step[i] != 0.5F || resize->size[i] != 2 * graph.shape(source.operands[0])[1 + i]) return kNoValue;
   }

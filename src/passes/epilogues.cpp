@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "graph/build.h"
-#include "graph/view_chain.h"
+#include "passes/matching.h"
 #include "passes/rules.h"
 
 namespace headrace::rules {
@@ -27,16 +27,6 @@ Activation activation_at(const Graph& graph, Value value) {
     case Opcode::kGeluTanh: return Activation::kGeluTanh;
     default: return Activation::kNone;
   }
-}
-
-// Nothing else reads the chain's source or its views, so the unfused result is not needed.
-bool is_private(const Rewriter& rewriter, const ViewChain& chain, int32_t readers_of_value = 1) {
-  int32_t readers = readers_of_value;
-  for (const Value view : chain.views) {
-    if (rewriter.uses(view) != readers) return false;
-    readers = 1;
-  }
-  return rewriter.uses(chain.source) == readers;
 }
 
 // The node's op if it is a T with no activation or residual yet.
@@ -126,14 +116,15 @@ Value fuse_gate(Rewriter& rewriter, Value value) {
   });
 }
 
-// activation(product, convolution or group norm) -> the same with that activation
+// activation(product, convolution or norm) -> the same with that activation
 Value fuse_activation(Rewriter& rewriter, Value value) {
   Graph& graph = rewriter.graph();
   const Activation activation = activation_at(graph, value);
   if (activation == Activation::kNone) return kNoValue;
   const ViewChain chain(graph, graph[value].operands[0]);
   if (!is_private(rewriter, chain)) return kNoValue;
-  for (const auto fuse : {&with_activation<GroupNorm>, &with_activation<Linear>, &with_activation<Conv2d>}) {
+  for (const auto fuse :
+       {&with_activation<GroupNorm>, &with_activation<LayerNorm>, &with_activation<Linear>, &with_activation<Conv2d>}) {
     if (const Value fused = fuse(graph, chain, activation); fused != kNoValue) return fused;
   }
   return kNoValue;

@@ -21,6 +21,8 @@ void on_each_node(Rewriter& rewriter, const Capabilities& /*capabilities*/) {
 // single instructions that they look for.
 constexpr std::array kPasses{
     Pass{"merge_twins", rules::merge_twins},
+    Pass{"drop_widening", on_each_node<rules::drop_widening>},
+    Pass{"fuse_affine", on_each_node<rules::fuse_affine>},
     Pass{"fold_pad_into_conv", on_each_node<rules::fold_pad_into_conv>},
     Pass{"lower_pad", on_each_node<rules::lower_pad>},
     Pass{"fold_upsample_into_conv", on_each_node<rules::fold_upsample_into_conv>},

@@ -12,6 +12,9 @@ Value lower_pad(Rewriter& rewriter, Value value);
 Value fold_upsample_into_conv(Rewriter& rewriter, Value value);
 Value pointwise_conv_to_linear(Rewriter& rewriter, Value value);
 
+Value drop_widening(Rewriter& rewriter, Value value);
+Value fuse_affine(Rewriter& rewriter, Value value);
+
 Value fuse_gate(Rewriter& rewriter, Value value);
 Value fuse_activation(Rewriter& rewriter, Value value);
 Value fuse_shift(Rewriter& rewriter, Value value);

@@ -3,16 +3,18 @@
 #include <algorithm>
 
 #include "plan/order.h"
+#include "plan/wishes.h"
 
 namespace headrace {
 namespace {
 
 class LayoutChooser {
  public:
-  explicit LayoutChooser(const Graph& graph) : result_{graph.empty_like(), {}} {}
+  explicit LayoutChooser(const Graph& graph) : result_{graph.empty_like()} {}
 
-  Value add(Op op, std::vector<Value> operands) {
-    if (is_view(op)) return add_view(std::move(op), operands[0]);
+  // `wish` is followed where the operands' layouts give no answer.
+  Value add(Op op, std::vector<Value> operands, const std::optional<Strides>& wish = {}) {
+    if (is_view(op)) return add_view(std::move(op), operands[0], wish);
     for (size_t i = 0; i < operands.size(); ++i) {
       if (operands[i] != kNoValue && needs_rows(op, i) && !layout(operands[i]).has_rows()) {
         operands[i] = row_major_copy(operands[i]);
@@ -20,9 +22,11 @@ class LayoutChooser {
     }
     const Value value = result_.graph.add(std::move(op), std::move(operands));
     result_.sites.push_back({value, 0, result_layout(result_.graph[value])});
+    if (wish && is_stack(result_.graph[value])) result_.sites[value].layout.strides = *wish;
     return value;
   }
 
+  void note_asked_copy(Value value) { result_.asked_copies.push_back(value); }
   void add_output(Value x, const Strides& strides) { result_.graph.add_output(copy(x, strides), strides); }
   LaidOutGraph finish() && { return std::move(result_); }
 
@@ -41,9 +45,20 @@ class LayoutChooser {
     return row_major_copies_[x];
   }
 
-  Value add_view(Op op, Value x) {
+  // A concatenation whose parts' strides say nothing of where its axis belongs.
+  bool is_stack(const Node& node) const {
+    const auto* concat = node.as<Concat>();
+    return concat != nullptr &&
+           std::ranges::any_of(node.operands, [&](Value part) { return layout(part).shape[concat->axis] == 1; });
+  }
+
+  Value add_view(Op op, Value x, const std::optional<Strides>& wish) {
     std::optional<Site> site = view_site(op, result_.sites[x]);
-    if (!site) return add_view(std::move(op), row_major_copy(x));
+    if (!site) {
+      const auto strides = wish ? reshape_strides(std::get<Reshape>(op).shape, *wish, layout(x).shape) : std::nullopt;
+      const bool is_own = strides && *strides != row_major_strides(layout(x).shape);
+      return add_view(std::move(op), is_own ? copy(x, *strides) : row_major_copy(x), {});
+    }
     result_.sites.push_back(std::move(*site));
     return result_.graph.add(std::move(op), {x});
   }
@@ -113,11 +128,13 @@ LaidOutGraph lay_out(const Graph& graph, int64_t staged_bytes) {
       renamed[value] = chooser.add(Copy{}, {chooser.add(*input, {})});
     }
   }
+  const std::vector<std::optional<Strides>> wishes = wished_strides(graph);
   for (const Value value : execution_order(graph)) {
     if (renamed[value] != kNoValue) continue;
     std::vector<Value> operands = graph[value].operands;
     for (Value& operand : operands) operand = operand == kNoValue ? kNoValue : renamed[operand];
-    renamed[value] = chooser.add(graph[value].op, std::move(operands));
+    renamed[value] = chooser.add(graph[value].op, std::move(operands), wishes[value]);
+    if (graph[value].as<Copy>() != nullptr) chooser.note_asked_copy(renamed[value]);
   }
   for (const Output& output : graph.outputs()) chooser.add_output(renamed[output.value], output.strides);
   return std::move(chooser).finish();

@@ -1,6 +1,8 @@
 // Gives every value a layout, and makes the copies that strides cannot replace into nodes.
 #pragma once
 
+#include <algorithm>
+
 #include "plan/plan.h"
 
 namespace headrace {
@@ -16,6 +18,9 @@ struct Site {
 struct LaidOutGraph {
   Graph graph;
   std::vector<Site> sites;
+  std::vector<Value> asked_copies;  // Those that the front end made, in rising order.
+
+  bool keeps_own_buffer(Value value) const { return std::ranges::binary_search(asked_copies, value); }
 };
 
 // Inputs that move between calls and have at most `staged_bytes` are first copied into the arena, so that a recording

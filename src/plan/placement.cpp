@@ -88,7 +88,10 @@ void place_results(LaidOutGraph& laid_out, int64_t staged_bytes) {
   for (Value value = graph.size(); value-- > 0;) {
     if (graph[value].as<Concat>() == nullptr) continue;
     const std::vector<Site> parts = part_sites(laid_out, value);
-    for (size_t i = 0; i < parts.size(); ++i) placer.try_place(graph[value].operands[i], parts[i]);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const Value part = graph[value].operands[i];
+      if (!laid_out.keeps_own_buffer(ViewChain(graph, part).source)) placer.try_place(part, parts[i]);
+    }
   }
 }
 

@@ -1,5 +1,7 @@
 #include "plan/plan.h"
 
+#include <set>
+
 #include "plan/placement.h"
 
 namespace headrace {
@@ -39,9 +41,12 @@ class StepWriter {
     const Node& node = laid_out_.graph[value];
     const std::vector<Site>& sites = laid_out_.sites;
     if (is_view(node.op) || is_given(node.op)) return;
+    if (const Value owner = sites[value].owner; laid_out_.graph[owner].as<Concat>() != nullptr && owner != value) {
+      // The concatenation's buffer comes alive here, so parts that were kept apart can move in and free their own.
+      fill_parts(owner, [&](Value part) { return part < value && laid_out_.keeps_own_buffer(part); });
+    }
     if (node.as<Concat>() != nullptr) {
-      const std::vector<Site> parts = part_sites(laid_out_, value);
-      for (size_t i = 0; i < parts.size(); ++i) copy(sites[node.operands[i]], parts[i]);
+      fill_parts(value, [](Value /*part*/) { return true; });
     } else if (node.as<Copy>() != nullptr) {
       copy(sites[node.operands[0]], sites[value]);
     } else {
@@ -54,6 +59,15 @@ class StepWriter {
   }
 
  private:
+  template <class Chooser>
+  void fill_parts(Value concat, Chooser is_chosen) {
+    const std::vector<Value>& parts = laid_out_.graph[concat].operands;
+    const std::vector<Site> places = part_sites(laid_out_, concat);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (is_chosen(parts[i]) && filled_.emplace(concat, i).second) copy(laid_out_.sites[parts[i]], places[i]);
+    }
+  }
+
   void copy(const Site& from, const Site& to) {
     if (from.owner == to.owner && from.offset_bytes == to.offset_bytes && from.layout.coincides_with(to.layout)) return;
     plan_.steps.push_back({Copy{}, {view_of(from)}, view_of(to)});
@@ -84,6 +98,7 @@ class StepWriter {
   const LaidOutGraph& laid_out_;
   Plan& plan_;
   std::vector<BufferId> buffer_of_;
+  std::set<std::pair<Value, size_t>> filled_;  // Concatenations and their parts.
   BufferId numbers_ = kNoBuffer;
 };
 

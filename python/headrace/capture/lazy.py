@@ -134,6 +134,18 @@ class Lazy:
         )
         return self._derive("broadcast", (shape,), shape, (*[0] * added, *kept))
 
+    def _with_slice(self, part: int, axis: int, start: int, length: int, step: int) -> int:
+        """This value with a slice replaced. A strided slice is one column of the axis folded into rows of `step`."""
+        graph = self.graph
+        if step == 1 or length == 1:
+            return graph.replace_slice(self.value, part, axis, start)
+        require(self.shape[axis] % step == 0)
+        before, after = self.shape[:axis], self.shape[axis + 1 :]
+        folded = graph.reshape(self.value, (*before, self.shape[axis] // step, step, *after))
+        column = graph.reshape(part, (*before, length, 1, *after))
+        column = graph.replace_slice(graph.slice(folded, axis + 1, start % step, 1, 1), column, axis, start // step)
+        return graph.reshape(graph.replace_slice(folded, column, axis + 1, start % step), self.shape)
+
     def write(self, value: int) -> None:
         """Stores a value of this shape and dtype. Memory that the caller can see is left for PyTorch to write."""
         graph, lazy = self.graph, self
@@ -142,8 +154,8 @@ class Lazy:
             match lazy.view:
                 case ("permute", (tuple() | list() as order,)):
                     value = graph.permute(value, sorted(range(len(order)), key=order.__getitem__))
-                case ("slice", (int(axis), int(start), _, 1)):
-                    value = graph.replace_slice(parent.value, value, axis, start)
+                case ("slice", (int(axis), int(start), int(length), int(step))):
+                    value = parent._with_slice(value, axis, start, length, step)
                 case (method, _):
                     require(method == "reshape" or lazy.shape == parent.shape)
                     value = graph.reshape(value, parent.shape)

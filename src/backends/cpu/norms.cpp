@@ -1,4 +1,4 @@
-// Group norm, fused with its activation, and layer norm. Strided rows of any compute dtype. Short float32 sums about a
+// Group norm and layer norm, fused with an activation. Strided rows of any compute dtype. Short float32 sums about a
 // nearby origin are combined in float64. Memory-bound: group norm reads twice and writes once, layer norm once each.
 #include <cmath>
 

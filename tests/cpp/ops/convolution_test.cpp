@@ -17,7 +17,7 @@ class ConvolutionTest : public OpTest {
   Operands fully_fused(const Conv2d& op, const Shape& x, const Shape& weight) {
     Operands all = operands(x, weight);
     all[Conv2d::kResidual] = normal(expected_result(op, all).type.shape);
-    all[Conv2d::kShift] = normal({x[0], weight[0]});
+    all[Conv2d::kShift] = normal({x[0] - op.frame_taps + 1, weight[0]});
     return all;
   }
 
@@ -66,6 +66,24 @@ TEST_P(ConvolutionTest, FoldedUpsampling) {
   check_3x3(kUpsampling, {1, 9, 19, 64}, 72);
   check_3x3(kUpsampling, {2, 1, 1, 64}, 64);
   check_3x3(kUpsampling, {2, 3, 5, 5}, 7);
+}
+
+TEST_P(ConvolutionTest, FramesOfAVideo) {
+  Conv2d op = kSame;
+  op.frame_taps = 3;
+  check(op, fully_fused(op, {6, 9, 11, 64}, {96, 64, 9, 3}));
+  check(op, operands({3, 5, 7, 264}, {32, 264, 9, 3}));  // Few pixels, so the depth is split.
+  check(op, operands({4, 17, 23, 12}, {40, 12, 9, 3}));
+  check(op, operands({4, 17, 23, 48}, {12, 48, 9, 3}));
+}
+
+TEST_P(ConvolutionTest, OtherWindowsInTime) {
+  check(Conv2d{.frame_taps = 3}, operands({5, 9, 11, 64}, {128, 64, 3, 1}));
+  // The weight has the shape of a 2D 3x3 one.
+  check(Conv2d{.pad_before = {1, 1}, .pad_after = {1, 1}, .frame_taps = 3}, operands({4, 6, 8, 64}, {64, 64, 3, 3}));
+  check(Conv2d{.stride = {2, 2}, .pad_after = {1, 0}, .frame_taps = 2}, operands({3, 9, 8, 5}, {7, 5, 4, 2}));
+  check(Conv2d{.groups = 2, .frame_taps = 2}, operands({3, 6, 7, 16}, {8, 8, 6, 3}));
+  check(Conv2d{.groups = 16, .frame_taps = 2}, operands({3, 6, 7, 16}, {16, 1, 6, 3}));
 }
 
 TEST_P(ConvolutionTest, OtherWindows) {

@@ -104,6 +104,15 @@ TEST_P(NormTest, RmsNormAndOptionalOperands) {
   check(LayerNorm{}, {uneven({5, 64}), kAbsent, normal({64})});
 }
 
+TEST_P(NormTest, UnitLengthWithAnActivation) {
+  for (const int64_t width : {160, 256, 1024, 77}) {
+    check(LayerNorm{.epsilon = 1e-12F, .centered = false, .unit_length = true, .activation = Activation::kSilu},
+          with_affine(uneven({37, width})));
+  }
+  // Every row is shorter than this, and is only divided by it.
+  check(LayerNorm{.epsilon = 500, .centered = false, .unit_length = true}, {normal({5, 64}), kAbsent, kAbsent});
+}
+
 TEST_P(NormTest, LayerNormWithALargeMean) {
   for (const int64_t width : {320, 20'000}) {
     check(LayerNorm{}, with_affine(normal({4, width}, large_mean())), large_mean_tolerance());

@@ -30,14 +30,16 @@ void read_patch(const Conv2d& op, const HostTensor& x, const Shape& weight, cons
   const Shape& shape = x.type.shape;
   const int64_t scale = op.upsample ? 2 : 1;
   const int64_t channels = weight[1];
+  const int64_t height = weight[2] / op.frame_taps;
   for (int64_t tap = 0; tap < weight[2] * weight[3]; ++tap) {
-    const int64_t row = pixel[1] * op.stride[0] - op.pad_before[0] + tap / weight[3] * op.dilation[0];
+    const int64_t image = pixel[0] + tap / weight[3] / height;
+    const int64_t row = pixel[1] * op.stride[0] - op.pad_before[0] + tap / weight[3] % height * op.dilation[0];
     const int64_t column = pixel[2] * op.stride[1] - op.pad_before[1] + tap % weight[3] * op.dilation[1];
     double* to = &patch[tap * channels];
     if (row < 0 || column < 0 || row >= shape[1] * scale || column >= shape[2] * scale) {
       std::fill_n(to, channels, 0);
     } else {
-      const int64_t source = (pixel[0] * shape[1] + row / scale) * shape[2] + column / scale;
+      const int64_t source = (image * shape[1] + row / scale) * shape[2] + column / scale;
       std::copy_n(&x.values[source * shape[3] + group * channels], channels, to);
     }
   }

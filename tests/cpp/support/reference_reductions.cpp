@@ -32,11 +32,12 @@ double reduce(Reduce::Kind kind, Row row) {
   }
 }
 
-void normalise(std::span<double> row, bool centered, double epsilon) {
+void normalise(std::span<double> row, bool centered, double epsilon, bool unit_length = false) {
   const double center = centered ? mean(row) : 0;
   double squares = 0;
   for (const double value : row) squares += (value - center) * (value - center);
-  const double deviation = std::sqrt(squares / static_cast<double>(row.size()) + epsilon);
+  const double deviation = unit_length ? std::max(std::sqrt(squares), epsilon)
+                                       : std::sqrt(squares / static_cast<double>(row.size()) + epsilon);
   for (double& value : row) value = (value - center) / deviation;
 }
 
@@ -70,8 +71,9 @@ void compute(const Softmax& /*op*/, HostOperands operands, HostTensor& y) {
 
 void compute(const LayerNorm& op, HostOperands operands, HostTensor& y) {
   y.values = operands[LayerNorm::kX]->values;
-  for_each_row(y.values, y.type.shape[1], [&](std::span<double> row) { normalise(row, op.centered, op.epsilon); });
-  scale_and_shift<LayerNorm>(operands, Activation::kNone, y);
+  for_each_row(y.values, y.type.shape[1],
+               [&](std::span<double> row) { normalise(row, op.centered, op.epsilon, op.unit_length); });
+  scale_and_shift<LayerNorm>(operands, op.activation, y);
 }
 
 void compute(const GroupNorm& op, HostOperands operands, HostTensor& y) {

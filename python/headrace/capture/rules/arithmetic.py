@@ -261,6 +261,17 @@ for _name, _opcode, _swapped in (
     register(functools.partial(_compare, _opcode, _swapped), _name, f"Tensor.__{_name}__")
 
 
+def _equality(opcode: Opcode, trace: Trace, input: Any, other: Any) -> Lazy | bool:
+    """Models keep markers such as strings among their cached tensors. Python answers that without any value."""
+    if other is None or type(other) is str:
+        return opcode is Opcode.NOT_EQUAL
+    return _compare(opcode, False, trace, input, other)
+
+
+register(functools.partial(_equality, Opcode.EQUAL), "Tensor.__eq__")
+register(functools.partial(_equality, Opcode.NOT_EQUAL), "Tensor.__ne__")
+
+
 def _logic(opcode: Opcode, trace: Trace, *arguments: Any) -> Lazy:
     operands = [_operand(trace, argument) for argument in arguments]
     require(operands and _common_dtype(operands) == torch.bool)

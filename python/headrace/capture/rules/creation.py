@@ -57,7 +57,8 @@ def contiguous(trace: Trace, input: Any, memory_format: torch.memory_format = to
 @lowers("clone")
 def clone(trace: Trace, input: Any, *, memory_format: torch.memory_format | None = None) -> Lazy:
     x = trace.lazy(input)
-    return trace.computed(x.value, _order_for(x, memory_format))
+    # Cloning a view is how a model keeps a part of a tensor, such as its last frames, and lets the rest go.
+    return trace.computed(x.value if x.root is None else trace.graph.copy(x.value), _order_for(x, memory_format))
 
 
 @lowers("Tensor.to")

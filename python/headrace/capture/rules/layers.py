@@ -74,6 +74,18 @@ def rms_norm(trace: Trace, input: Any, normalized_shape: Sequence[int], weight: 
     return _normalise(trace, "rms_norm", input, normalized_shape, weight, None, eps)
 
 
+@lowers("F.normalize")
+def normalize(trace: Trace, input: Any, p: float = 2.0, dim: int = 1, eps: float = 1e-12, out: None = None) -> Lazy:
+    x = trace.lazy(input)
+    # Autocast widens the norm on some devices, and float16 cannot hold the default bound.
+    require(p == 2 and out is None and x.dtype != torch.float16)
+    require(x.dtype == torch.float32 or not torch.is_autocast_enabled(trace.device.type))
+    order = list(range(x.rank))
+    order.append(order.pop(x.axis(dim)))
+    value = trace.graph.unit_length(trace.graph.permute(x.value, order), eps)
+    return trace.computed(trace.graph.permute(value, [order.index(axis) for axis in range(x.rank)]), x.order())
+
+
 @lowers("F.batch_norm")
 def batch_norm(
     trace: Trace,
@@ -114,8 +126,10 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Lazy:
-    x = autocast(trace, trace.lazy(input), widening_dtype(trace, "upsample_nearest2d"))
-    require(mode == "nearest" and align_corners is None and not recompute_scale_factor and not antialias)
+    require(mode in ("nearest", "nearest-exact"))
+    aten_name = "upsample_nearest2d" if mode == "nearest" else "_upsample_nearest_exact2d"
+    x = autocast(trace, trace.lazy(input), widening_dtype(trace, aten_name))
+    require(align_corners is None and not recompute_scale_factor and not antialias)
     require(x.rank == 4 and (size is None) != (scale_factor is None))
     if size is None:
         factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * 2
@@ -127,6 +141,12 @@ def interpolate(
     require(not isinstance(size, list | tuple) or len(size) == 2)
     size = pair(size)
     require(min(size) > 0)
+    # Sampling at the pixels' centres picks the same ones only when each is repeated a whole number of times. Powers of
+    # two keep the rounding of the step out of it.
+    require(
+        mode == "nearest"
+        or all(new % old == 0 and (new // old).bit_count() == 1 for old, new in zip(x.shape[2:], size, strict=True))
+    )
     steps = [old / new for old, new in zip(x.shape[2:], size, strict=True)]
     return trace.computed(trace.graph.resize_nearest(x.value, size, steps), image_order(x))
 

@@ -9,7 +9,18 @@ from headrace._core import NO_VALUE
 from headrace.capture.fingerprint import allows_tf32
 from headrace.capture.lazy import Lazy, require
 from headrace.capture.rules import arithmetic
-from headrace.capture.rules.table import Trace, autocast, image_order, integer, integers, lowers, pair, product_dtype
+from headrace.capture.rules.table import (
+    Trace,
+    autocast,
+    for_each_axis,
+    image_order,
+    integer,
+    integers,
+    lowers,
+    product_dtype,
+)
+
+_CHANNELS_LAST_3D = (0, 2, 3, 4, 1)
 
 
 def _operands(trace: Trace, *tensors: Any) -> list[Lazy]:
@@ -80,15 +91,15 @@ def baddbmm(trace: Trace, input: Any, batch1: Any, batch2: Any, *, beta: float =
 def _convolve(
     trace: Trace, x: Lazy, kernel: Lazy, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> int:
-    require(kernel.rank == 4)
-    stride, dilation = pair(stride), pair(dilation)
+    axes = kernel.rank - 2
+    stride, dilation = for_each_axis(stride, axes), for_each_axis(dilation, axes)
     if padding == "same":
-        require(stride == (1, 1))
+        require(set(stride) == {1})
         reach = [(taps - 1) * gap for taps, gap in zip(kernel.shape[2:], dilation, strict=True)]
         before, after = [total // 2 for total in reach], [total - total // 2 for total in reach]
     else:
-        before = after = list(pair(0 if padding == "valid" else padding))
-    return trace.graph.conv2d(
+        before = after = list(for_each_axis(0 if padding == "valid" else padding, axes))
+    return (trace.graph.conv2d if axes == 2 else trace.graph.conv3d)(
         x.value,
         kernel.value,
         _bias(trace, bias),
@@ -113,7 +124,25 @@ def conv2d(
     groups: int = 1,
 ) -> Lazy:
     x, kernel = _operands(trace, input, weight)
+    require(kernel.rank == 4)
     return trace.computed(_convolve(trace, x, kernel, bias, stride, padding, dilation, groups), image_order(x, kernel))
+
+
+@lowers("conv3d")
+def conv3d(
+    trace: Trace,
+    input: Any,
+    weight: Any,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Lazy:
+    x, kernel = _operands(trace, input, weight)
+    require(x.rank == kernel.rank == 5)
+    order = _CHANNELS_LAST_3D if _CHANNELS_LAST_3D in (x.order(), kernel.order()) else None
+    return trace.computed(_convolve(trace, x, kernel, bias, stride, padding, dilation, groups), order)
 
 
 @lowers("conv1d")

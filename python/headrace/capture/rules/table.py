@@ -80,10 +80,15 @@ def integers(values: Sequence[Any]) -> Dims:
     return tuple([value if type(value) is int else integer(value) for value in values])
 
 
-def pair(value: Any) -> Dims:
+def for_each_axis(value: Any, count: int) -> Dims:
+    """An argument that is one integer for all axes, or one for each."""
     values = integers((value,))
-    require(len(values) in (1, 2))
-    return values * 2 if len(values) == 1 else values
+    require(len(values) in (1, count))
+    return values * count if len(values) == 1 else values
+
+
+def pair(value: Any) -> Dims:
+    return for_each_axis(value, 2)
 
 
 def image_order(*images: Lazy) -> Dims | None:

@@ -28,10 +28,10 @@ int64_t best_winograd_tile(const Conv2d& op, const Shape& result) {
 std::unique_ptr<Kernel> prepare(const Conv2d& op, const KernelSpec& spec) {
   const Layout& x = spec.operands[Conv2d::kX].value();
   const Shape& weight = spec.operands[Conv2d::kWeight].value().shape;
-  const Size2d taps{weight[2], weight[3]};
+  const Size2d taps = op.taps(weight);
   if (op.groups > 1 && op.groups == weight[0] && weight[1] == 1) return make_depthwise_conv(op, spec);
   if (op.groups > 1 || op.stride != kOnes) return make_direct_conv(op, spec);
-  if (taps == kOnes && pixel_count(x) == pixel_count(spec.result)) {
+  if (taps == kOnes && op.frame_taps == 1 && pixel_count(x) == pixel_count(spec.result)) {
     const std::optional<Strides> as_rows = reshape_strides(x.shape, x.strides, {pixel_count(x), x.shape[3]});
     if (as_rows) return make_pointwise_conv(op, spec, as_rows->front());
   }

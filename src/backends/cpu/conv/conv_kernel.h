@@ -18,9 +18,15 @@ class ConvKernel : public OpKernel<Conv2d> {
   const Shape& weight_shape() const { return operand(Conv2d::kWeight).shape; }
   int64_t taps() const { return weight_shape()[2] * weight_shape()[3]; }
 
-  // The pixel of x under the given tap of a result pixel; null in the padding.
+  // The pixel of x under the given tap of a result pixel; null in the padding. Rows of taps are counted as in
+  // the weight, through all frames.
   Source under_tap(Source x, Pixel pixel, int64_t tap_y, int64_t tap_x) const {
     const Layout& layout = operand(Conv2d::kX);
+    if (op().frame_taps > 1) {
+      const int64_t height = op().taps(weight_shape())[0];
+      pixel.image += tap_y / height;
+      tap_y %= height;
+    }
     const int doubling = op().upsample ? 1 : 0;
     const int64_t row = (pixel.y * op().stride[0] - op().pad_before[0] + tap_y * op().dilation[0]) >> doubling;
     const int64_t column = (pixel.x * op().stride[1] - op().pad_before[1] + tap_x * op().dilation[1]) >> doubling;

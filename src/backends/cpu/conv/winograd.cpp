@@ -48,6 +48,7 @@ class WinogradConvKernel final : public ConvKernel {
  private:
   // Transforming the weights costs about as much as four tiles do. Past this size, a block's sums outgrow the cache.
   static constexpr int64_t kBlockTiles = 16 * kProductRows;
+  static constexpr int64_t kFrameTaps = 9;
   static constexpr int64_t kChunkChannels = 32;
   static constexpr int64_t kRoundFloats = int64_t{8} << 20;  // Exceeded only to give every thread a task.
 
@@ -70,22 +71,26 @@ class WinogradConvKernel final : public ConvKernel {
     return std::min(blocks_.count(), std::clamp(kRoundFloats / block_floats_, fewest, balanced));
   }
 
-  // A block's patches lie as [chunk of channels, plane, tile, channel], the order in which the products read them.
-  Planes patch_planes(float* block, int64_t chunk) const {
-    return {block + chunk * form_.planes() * patch_plane_floats_, patch_plane_floats_};
+  // A block's patches lie as [chunk of channels, frame, plane, tile, channel], the order in which the products read
+  // them.
+  Planes patch_planes(float* block, int64_t chunk, int64_t frame) const {
+    return {block + (chunk * op().frame_taps + frame) * form_.planes() * patch_plane_floats_, patch_plane_floats_};
   }
 
   void spread_patch(const Launch& launch, int64_t tile, float* block, int64_t row) const {
     const Source x = source(launch, Conv2d::kX);
     const Pixel corner = corner_of(tile);
-    Patch patch;
-    for (int64_t y = 0; y < form_.patch(); ++y) {
-      for (int64_t column = 0; column < form_.patch(); ++column) {
-        patch[y * form_.patch() + column] = under_tap(x, corner, y, column);
+    for (int64_t frame = 0; frame < op().frame_taps; ++frame) {
+      Patch patch;
+      for (int64_t y = 0; y < form_.patch(); ++y) {
+        for (int64_t column = 0; column < form_.patch(); ++column) {
+          patch[y * form_.patch() + column] =
+              under_tap(x, {corner.image + frame, corner.y + y, corner.x + column}, 0, 0);
+        }
       }
-    }
-    for (int64_t chunk = 0; chunk < channels_.count(); ++chunk) {
-      transform_patch(form_, patch, channels_[chunk], patch_planes(block + row * channels_.step, chunk));
+      for (int64_t chunk = 0; chunk < channels_.count(); ++chunk) {
+        transform_patch(form_, patch, channels_[chunk], patch_planes(block + row * channels_.step, chunk, frame));
+      }
     }
   }
 
@@ -95,16 +100,19 @@ class WinogradConvKernel final : public ConvKernel {
     float* spare = weights.data + form_.planes() * weights.stride;
     for (int64_t chunk = 0; chunk < channels_.count(); ++chunk) {
       const Range channels = channels_[chunk];
-      transform_taps(form_, pack_taps(launch, outputs, channels, spare), channels.size, outputs.size, weights);
-      const Planes patches = patch_planes(block, chunk);
+      TapRows rows = pack_taps(launch, outputs, channels, spare);
       Prefetcher next = prefetch_taps(launch, outputs, channels_.after(chunk));
-      for (int64_t plane = 0; plane < form_.planes(); ++plane) {
-        multiply({{{patches.data + plane * patches.stride}, tiles.size, channels.size, channels_.step},
-                  weights.data + plane * weights.stride,
-                  sums.data + plane * sums.stride,
-                  outputs.size,
-                  chunk > 0},
-                 next);
+      for (int64_t frame = 0; frame < op().frame_taps; ++frame, rows.data += kFrameTaps * rows.tap_stride) {
+        transform_taps(form_, rows, channels.size, outputs.size, weights);
+        const Planes patches = patch_planes(block, chunk, frame);
+        for (int64_t plane = 0; plane < form_.planes(); ++plane) {
+          multiply({{{patches.data + plane * patches.stride}, tiles.size, channels.size, channels_.step},
+                    weights.data + plane * weights.stride,
+                    sums.data + plane * sums.stride,
+                    outputs.size,
+                    chunk + frame > 0},
+                   next);
+        }
       }
     }
     for (int64_t i = 0; i < tiles.size; ++i) {
@@ -128,7 +136,7 @@ class WinogradConvKernel final : public ConvKernel {
   int64_t patch_plane_floats_ = (blocks_.step * channels_.step) | kPadFloats;
   int64_t weight_plane_floats_ = channels_.step * kPanelColumns + kPadFloats;
   int64_t sum_plane_floats_ = blocks_.step * kPanelColumns + kPadFloats;
-  int64_t block_floats_ = channels_.count() * form_.planes() * patch_plane_floats_;
+  int64_t block_floats_ = channels_.count() * op().frame_taps * form_.planes() * patch_plane_floats_;
   Split rounds_{blocks_.count(), blocks_in_round()};
   Workers workers_{rounds_.step * panels_.count(), form_.planes() * (sum_plane_floats_ + weight_plane_floats_) +
                                                        taps() * channels_.step* kPanelColumns};

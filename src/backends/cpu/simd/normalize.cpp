@@ -1,5 +1,8 @@
 #include "backends/cpu/simd/normalize.h"
 
+#include <algorithm>
+#include <cmath>
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/simd/normalize.cpp"
 #include <hwy/foreach_target.h>
@@ -61,12 +64,15 @@ HWY_INLINE float mean_difference(Source x, int64_t width, float origin) {
 void normalize_row(const LayerNorm& op, Source x, Source weight, Source bias, Target result, int64_t width) {
   const float first = hn::GetLane(load(x, 0, width));
   const float mean = op.centered ? first + mean_difference<false>(x, width, first) : 0;
-  const Floats factor = splat(1) / hn::Sqrt(splat(mean_difference<true>(x, width, mean) + op.epsilon));
+  const float variance = mean_difference<true>(x, width, mean);
+  const float divisor = op.unit_length ? std::max(std::sqrt(variance * static_cast<float>(width)), op.epsilon)
+                                       : std::sqrt(variance + op.epsilon);
+  const Floats factor = splat(1 / divisor);
   for (int64_t i = 0; i < width; i += kLanes) {
     Floats value = (load(x, i, width) - splat(mean)) * factor;
     if (weight) value *= load(weight, i, width);
     if (bias) value += load(bias, i, width);
-    store(value, result, i, width);
+    store(activate(op.activation, value), result, i, width);
   }
 }
 

@@ -21,7 +21,8 @@ std::unique_ptr<Kernel> prepare(const Conv2d& op, const KernelSpec& spec, const 
                       .pad_before = op.pad_before,
                       .activation = op.activation,
                       .allow_tf32 = op.allow_tf32,
-                      .upsample = op.upsample};
+                      .upsample = op.upsample,
+                      .frame_taps = op.frame_taps};
   if (op.groups > 1) return make_grouped_conv(std::move(product), op.groups);
   auto general = std::make_unique<ProductKernel>(product, device);
   if (auto halo = try_halo_conv(product, device, general->estimate_ns())) return halo;

@@ -26,9 +26,10 @@ __global__ void __launch_bounds__(kThreads) grouped_conv(const __grid_constant__
   const Pixel pixel = product.pixel(row);
   finish_columns<T, 1>(product, part, pixel, index % part.columns, [&](int64_t column, float(&sum)[1]) {
     const T* group = static_cast<const T*>(product.x) + column / groups.columns * groups.channels;
-    for (int64_t tap_y = 0; tap_y < product.height.taps; ++tap_y) {
+    for (int64_t tap_y = 0; tap_y < product.frame_taps * product.height.taps; ++tap_y) {
       for (int64_t tap_x = 0; tap_x < product.width.taps; ++tap_x) {
-        const Pixel tap{pixel.image, product.height.start(pixel.y) + tap_y * product.height.dilation,
+        const Pixel tap{pixel.image + tap_y / product.height.taps,
+                        product.height.start(pixel.y) + tap_y % product.height.taps * product.height.dilation,
                         product.width.start(pixel.x) + tap_x * product.width.dilation};
         if (!product.height.holds(tap.y) || !product.width.holds(tap.x)) continue;
         const T* x = group + product.x_strides.offset(tap);

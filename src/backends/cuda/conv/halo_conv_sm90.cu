@@ -228,8 +228,8 @@ bool suits_halo(const ProductSpec& spec) {
   constexpr int64_t kMaxPixels = 1 << 16, kMaxChannels = 1 << 20;
   const Layout& weight = spec.parts[0].weight.layout;
   constexpr Size2d kOnes{1, 1};
-  return size_bytes(spec.x.dtype) == 2 && !spec.upsample && is_row_major_3x3(weight) && spec.x.has_vector_rows() &&
-         spec.stride == kOnes && spec.dilation == kOnes && spec.pad_before == kOnes &&
+  return size_bytes(spec.x.dtype) == 2 && !spec.upsample && spec.frame_taps == 1 && is_row_major_3x3(weight) &&
+         spec.x.has_vector_rows() && spec.stride == kOnes && spec.dilation == kOnes && spec.pad_before == kOnes &&
          weight.shape[0] >= kTileColumns && spec.result.elements() / weight.shape[0] <= kMaxPixels &&
          std::max(weight.shape[0], weight.shape[3]) <= kMaxChannels;
 }

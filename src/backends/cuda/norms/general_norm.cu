@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
     squares += (x - rough_mean) * (x - rough_mean);
   });
   const float correction = problem.centered ? team.sum(differences) / count : 0;
-  const float scale = rsqrtf(relu(team.sum(squares) / count - correction * correction) + problem.epsilon);
+  const float scale = problem.scale(relu(team.sum(squares) / count - correction * correction));
 
   for_each_element([&](float x, int64_t position, int64_t channel) {
     const auto affine = Affine<T, 1>::load(tensors, channel);

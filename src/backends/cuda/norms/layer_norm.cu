@@ -1,4 +1,4 @@
-// Layer norm or RMS norm with its weight and bias, on rows of whole aligned vectors; float32 statistics.
+// Layer norm or RMS norm with its weight, bias and activation, on rows of whole aligned vectors; float32 statistics.
 // A team holds its row in registers and takes the variance about the true mean, so there is one read and one write of
 // each element: memory-bound when large, and at a UNet's sizes bound by the latency of that one read.
 #include "backends/cuda/kernel_factories.h"
@@ -14,7 +14,7 @@ constexpr int kVectorsInThread = 5;
 // Smaller blocks than other teams' spread a few hundred rows over more of the GPU.
 constexpr int kLeastBlockThreads = 128;
 
-template <class T>
+template <class T, bool kActivates>
 __global__ void __launch_bounds__(kTeamBlockThreads, 2)
     layer_norm(NormProblem problem, int team_size, NormTensors<T> tensors) {
   constexpr int kLanes = kVectorLanes<T>;
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(kTeamBlockThreads, 2)
     return team.sum(total) * share;
   };
   const float mean = problem.centered ? team_mean([](float value) { return value; }) : 0;
-  const float scale = rsqrtf(team_mean([&](float value) { return (value - mean) * (value - mean); }) + problem.epsilon);
+  const float scale = problem.scale(team_mean([&](float value) { return (value - mean) * (value - mean); }));
 
   for_each_vector([&](int i, int channel) {
     float values[kLanes], weights[kLanes], biases[kLanes];
@@ -63,6 +63,7 @@ __global__ void __launch_bounds__(kTeamBlockThreads, 2)
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane)
       values[lane] = (values[lane] - mean) * scale * weights[lane] + biases[lane];
+    if constexpr (kActivates) activate(problem.activation, values);
     store_floats(result + channel, values);
   });
 }
@@ -79,7 +80,8 @@ std::unique_ptr<Kernel> prepare(const LayerNorm& op, const KernelSpec& spec, con
                             .result = {spec.result.strides[0], 0},
                             .epsilon = op.epsilon,
                             .centered = op.centered,
-                            .activation = Activation::kNone};
+                            .activation = op.activation,
+                            .unit_length = op.unit_length};
   const int64_t vectors = x.shape[1] * size_bytes(x.dtype) / kVectorBytes;
   if (!all_have_vector_rows(spec) || vectors > kVectorsInThread * kTeamBlockThreads) {
     return prepare_general_norm("layer_norm_general", x.dtype, problem);
@@ -87,8 +89,9 @@ std::unique_ptr<Kernel> prepare(const LayerNorm& op, const KernelSpec& spec, con
   const int team_size = team_size_for(vectors, kVectorsInThread);
   const int threads = std::max(team_size, kLeastBlockThreads);
   return dispatch_float(x.dtype, [&]<class T>(T) {
+    const auto kernel = op.activation == Activation::kNone ? layer_norm<T, false> : layer_norm<T, true>;
     return make_kernel("layer_norm_registers", [=](const Launch& launch) {
-      launch_kernel(layer_norm<T>, blocks_for(problem.images * team_size, threads), threads, 0, stream_of(launch.queue),
+      launch_kernel(kernel, blocks_for(problem.images * team_size, threads), threads, 0, stream_of(launch.queue),
                     problem, team_size, NormTensors<T>(launch));
     });
   });

@@ -62,6 +62,13 @@ struct NormProblem {
   float epsilon;
   bool centered;
   Activation activation;
+  bool unit_length = false;
+
+  // What the centred values are multiplied by.
+  __device__ __forceinline__ float scale(float variance) const {
+    if (!unit_length) return rsqrtf(variance + epsilon);
+    return 1 / max_or_nan(sqrtf(variance * static_cast<float>(group_channels)), epsilon);
+  }
 };
 
 std::unique_ptr<Kernel> prepare_general_norm(std::string_view name, DType dtype, const NormProblem& problem);

@@ -55,6 +55,8 @@ class StepLoader {
     tap_x_ = depth / product.channels;
     tap_y_ = tap_x_ / product.width.taps;
     tap_x_ %= product.width.taps;
+    tap_frame_ = tap_y_ / static_cast<int>(product.height.taps);
+    tap_y_ %= static_cast<int>(product.height.taps);
     enter_tap();
   }
 
@@ -63,16 +65,17 @@ class StepLoader {
     for (int i = 0; i < kCopies; ++i) {
       const uint32_t to = stage + offset_ + i * kBandColumns * kStepBytes;
       copy_async(to, windows_[i] + tap_offset_ + channel_, (inside_ >> i & 1) != 0);
-      copy_async(to + kOperandBytes, weights_[i], tap_y_ < product_.height.taps);
+      copy_async(to + kOperandBytes, weights_[i], tap_frame_ < product_.frame_taps);
       weights_[i] += kStepDepth;
     }
     channel_ += kStepDepth;
     if (channel_ < product_.channels) return;
     for (; channel_ >= product_.channels; channel_ -= product_.channels) {
-      if (++tap_x_ == product_.width.taps) {
-        tap_x_ = 0;
-        ++tap_y_;
-      }
+      if (++tap_x_ < product_.width.taps) continue;
+      tap_x_ = 0;
+      if (++tap_y_ < product_.height.taps) continue;
+      tap_y_ = 0;
+      ++tap_frame_;
     }
     enter_tap();
   }
@@ -82,10 +85,10 @@ class StepLoader {
   static constexpr int kStepDepth = kStepBytes / sizeof(T);
 
   __device__ __forceinline__ void enter_tap() {
-    const Pixel tap{0, tap_y_ * product_.height.dilation, tap_x_ * product_.width.dilation};
+    const Pixel tap{tap_frame_, tap_y_ * product_.height.dilation, tap_x_ * product_.width.dilation};
     tap_offset_ = product_.x_strides.offset(tap);
     inside_ = 0;
-    if (tap_y_ >= product_.height.taps) return;
+    if (tap_frame_ >= product_.frame_taps) return;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       if (product_.height.holds(y_[i] + tap.y) && product_.width.holds(x_[i] + tap.x)) inside_ |= 1U << i;
@@ -98,7 +101,7 @@ class StepLoader {
   const T* weights_[kCopies];
   int64_t y_[kCopies], x_[kCopies];
   int64_t channel_, tap_offset_;
-  int tap_y_, tap_x_;
+  int tap_frame_, tap_y_, tap_x_;
   unsigned inside_;  // A bit for each row whose current tap lies in the image.
 };
 

@@ -69,32 +69,35 @@ struct Multiplier {
     const int row = tile.row_tile * kTileRows;
     const Pixel pixel = product.pixel<uint32_t>(row);
     const int x = product.width.start(pixel.x), y = product.height.start(pixel.y), image = pixel.image;
-    const int taps_x = product.width.taps;
-    int channel = 0, tap_x = 0, tap_y = 0;
+    const int taps_x = product.width.taps, taps_y = product.height.taps;
+    int channel = 0, tap_x = 0, tap_y = 0, tap_frame = 0;
     if (tile.first_step > 0) {
       channel = tile.first_step % steps_per_tap * kStepDepth;
       tap_x = tile.first_step / steps_per_tap % taps_x;
-      tap_y = tile.first_step / steps_per_tap / taps_x;
+      tap_y = tile.first_step / steps_per_tap / taps_x % taps_y;
+      tap_frame = tile.first_step / steps_per_tap / taps_x / taps_y;
     }
 #pragma unroll 1
     for (int step = tile.first_step; step < tile.end_step; ++step, ring.advance()) {
       ring.wait_until_free();
       ring.filled().arrive_expecting(kRowsBytes + kColumnsBytes);
       if (operands.has_windows) {
-        load_windows(ring.address(), operands.x, ring.filled(), {channel, x, y, image},
+        load_windows(ring.address(), operands.x, ring.filled(), {channel, x, y, image + tap_frame},
                      tap_x * product.width.dilation + part.first_tap_x,
                      tap_y * product.height.dilation + part.first_tap_y);
       } else {
         load_box(ring.address(), operands.x, ring.filled(), {channel, row});
       }
       // A tap's last step may run on into the next tap's weights, which meet the zeros that pad x.
-      load_weights(tile, step, (tap_y * taps_x + tap_x) * channels + channel);
+      load_weights(tile, step, ((tap_frame * taps_y + tap_y) * taps_x + tap_x) * channels + channel);
       channel += kStepDepth;
       if (channel < channels) continue;
       channel = 0;
       if (++tap_x < taps_x) continue;
       tap_x = 0;
-      ++tap_y;
+      if (++tap_y < taps_y) continue;
+      tap_y = 0;
+      ++tap_frame;
     }
   }
 
@@ -209,7 +212,7 @@ WindowCorners corners(const WindowAxis& axis) {
 
 // The distance between successive rows of x, if it has no windows and that distance is always the same.
 std::optional<int64_t> matrix_stride(const Product& product) {
-  if (!product.height.is_pointwise() || !product.width.is_pointwise()) return std::nullopt;
+  if (product.frame_taps > 1 || !product.height.is_pointwise() || !product.width.is_pointwise()) return std::nullopt;
   const PixelStrides& strides = product.x_strides;
   const auto flat = reshape_strides({product.images, product.height.input, product.width.input},
                                     {strides.image, strides.y, strides.x}, {product.rows});
@@ -233,7 +236,7 @@ Operands map_operands(const Product& product, const TileShape& shape, bool paire
                                  {channels,
                                   sliding(product.width, product.x_strides.x),
                                   sliding(product.height, product.x_strides.y),
-                                  {product.images, product.x_strides.image}},
+                                  {product.images + product.frame_taps - 1, product.x_strides.image}},
                                  {corners(product.width), corners(product.height)}, kTileRows, kRounding);
   }
   const int box_bands = shape.columns / kBandColumns / (product.gates_in_tile() ? 2 : 1);

@@ -1,6 +1,6 @@
 // Packs operands for the multiplying kernels, and folds the weights of upsampling convolutions with float32 sums.
 // One read and one write of each element: bound by memory. Writes are always vectors, and so are the reads of a
-// row-major 3x3 weight, which is the only large thing that Stable Diffusion packs.
+// row-major weight of up to 3x3x3 taps, which is the only large thing that models pack.
 #include <algorithm>
 
 #include "backends/cuda/elements.cuh"
@@ -13,6 +13,9 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kTaps = 9;
 constexpr int kFoldedTaps = 16;
+constexpr int kTurnedChannels = 128;
+constexpr int kMostTurnedTaps = 27;
+constexpr int64_t kMostGridRows = 65535;
 
 struct Packing {
   int64_t shape[4], strides[4];
@@ -108,15 +111,53 @@ __global__ void __launch_bounds__(kThreads) pack_3x3(const Packing packing) {
   }
 }
 
-// `vectors_per_thread` is how many of the layout's a thread reads.
-void launch_packing(void (*kernel)(Packing), int vectors_per_thread, const Layout& layout, const void* from, void* to,
-                    cudaStream_t stream) {
+// A weight whose taps are innermost: a block turns all taps of kTurnedChannels channels in shared memory. The grid is
+// columns, then runs of channels.
+template <class T>
+__global__ void __launch_bounds__(kThreads) pack_turning(const Packing packing) {
+  constexpr int kLanes = kVectorLanes<T>;
+  __shared__ __align__(kVectorBytes) T tile[kTurnedChannels * kMostTurnedTaps];
+  const int taps = packing.shape[1] * packing.shape[2];
+  const int64_t first = int64_t{blockIdx.y} * kTurnedChannels;
+  const int vectors = min(packing.shape[3] - first, int64_t{kTurnedChannels}) / kLanes;
+  const T* from = static_cast<const T*>(packing.from) + blockIdx.x * packing.strides[0] + first * taps;
+  T* to = static_cast<T*>(packing.to) + int64_t{blockIdx.x} * taps * packing.shape[3] + first;
+  begin_kernel();
+  for (int i = threadIdx.x; i < vectors * taps; i += kThreads) {
+    reinterpret_cast<uint4*>(tile)[i] = reinterpret_cast<const uint4*>(from)[i];
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < vectors * taps; i += kThreads) {
+    const int tap = i / vectors, channel = i % vectors * kLanes;
+    float values[kLanes];
+#pragma unroll
+    for (int lane = 0; lane < kLanes; ++lane) values[lane] = to_float(tile[(channel + lane) * taps + tap]);
+    store_floats(to + tap * packing.shape[3] + channel, values);
+  }
+}
+
+// Whether [columns, taps_h, taps_w, channels] lies as PyTorch keeps a weight, in aligned vectors of channels.
+bool has_taps_innermost(const Layout& layout) {
+  return (layout.shape[1] == 1 || layout.strides[1] == layout.shape[2]) &&
+         (layout.shape[2] == 1 || layout.strides[2] == 1) && layout.strides[3] == layout.shape[1] * layout.shape[2] &&
+         layout.shape[3] == packed_channels(layout) && layout.alignment_bytes == kVectorBytes &&
+         layout.strides[0] * size_bytes(layout.dtype) % kVectorBytes == 0;
+}
+
+Packing describe_packing(const Layout& layout, const void* from, void* to) {
   Packing packing{.row_vectors = packed_channels(layout) * size_bytes(layout.dtype) / kVectorBytes,
                   .is_row_major_3x3 = is_row_major_3x3(layout),
                   .from = from,
                   .to = to};
   std::copy_n(layout.shape.begin(), 4, packing.shape);
   std::copy_n(layout.strides.begin(), 4, packing.strides);
+  return packing;
+}
+
+// `vectors_per_thread` is how many of the layout's a thread reads.
+void launch_packing(void (*kernel)(Packing), int vectors_per_thread, const Layout& layout, const void* from, void* to,
+                    cudaStream_t stream) {
+  const Packing packing = describe_packing(layout, from, to);
   const int64_t threads = layout.elements() / layout.shape[3] * packing.row_vectors / vectors_per_thread;
   launch_kernel(kernel, ceil_div(threads, kThreads), kThreads, 0, stream, packing);
 }
@@ -124,15 +165,20 @@ void launch_packing(void (*kernel)(Packing), int vectors_per_thread, const Layou
 }  // namespace
 
 bool is_row_major_3x3(const Layout& layout) {
-  return layout.shape[1] == 3 && layout.shape[2] == 3 && layout.strides[1] == 3 && layout.strides[2] == 1 &&
-         layout.strides[3] == kTaps && layout.shape[3] == packed_channels(layout) &&
-         layout.alignment_bytes == kVectorBytes && layout.strides[0] * size_bytes(layout.dtype) % kVectorBytes == 0;
+  return layout.shape[1] == 3 && layout.shape[2] == 3 && has_taps_innermost(layout);
 }
 
 void launch_pack(const Layout& layout, const void* from, void* to, cudaStream_t stream) {
   dispatch_float(layout.dtype, [&](auto element) {
     using T = decltype(element);
     const bool by_taps = is_row_major_3x3(layout);
+    const int64_t taps = layout.shape[1] * layout.shape[2];
+    const int64_t runs = ceil_div(layout.shape[3], kTurnedChannels);
+    if (!by_taps && taps > 1 && taps <= kMostTurnedTaps && runs <= kMostGridRows && has_taps_innermost(layout)) {
+      launch_kernel(pack_turning<T>, dim3(layout.shape[0], runs), kThreads, 0, stream,
+                    describe_packing(layout, from, to));
+      return;
+    }
     launch_packing(by_taps ? pack_3x3<T, false> : pack<T>, by_taps ? kTaps : 1, layout, from, to, stream);
   });
 }

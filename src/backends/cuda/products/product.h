@@ -77,6 +77,8 @@ struct Product {
   // The rows are this many equal slices, each with a weight of its own that follows the one before: MatMul's batch.
   int64_t slices = 1;
   WindowAxis height, width;
+  // A window also spans this many images of x, from the result's on. They are the outermost of its taps.
+  int64_t frame_taps = 1;
   PixelStrides x_strides, result_strides, residual_strides;
   int64_t shift_stride = 0;
 
@@ -94,7 +96,7 @@ struct Product {
   constexpr bool is_exact() const { return dtype == DType::kFloat32 && !allow_tf32; }
   // Then the first half of a warp's columns are values, and the second half their gates.
   constexpr bool gates_in_tile() const { return gated && partial_columns == 0; }
-  constexpr int64_t taps() const { return height.taps * width.taps; }
+  constexpr int64_t taps() const { return frame_taps * height.taps * width.taps; }
   constexpr int64_t depth() const { return taps() * channels; }
   constexpr int64_t result_columns(const Part& part) const { return gated ? part.columns / 2 : part.columns; }
 

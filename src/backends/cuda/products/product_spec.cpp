@@ -10,7 +10,8 @@ constexpr int kPhases = 4;
 WindowAxis window_axis(const ProductSpec& spec, size_t axis) {
   const int64_t input = spec.x.shape[1 + axis];
   if (spec.upsample) return {.input = input, .output = input, .taps = 2, .pad_before = 1};
-  const int64_t taps = spec.batched ? 1 : spec.parts[0].weight.layout.shape[1 + axis];
+  const int64_t frames = axis == 0 ? spec.frame_taps : 1;
+  const int64_t taps = spec.batched ? 1 : spec.parts[0].weight.layout.shape[1 + axis] / frames;
   return {input, spec.result.shape[1 + axis], taps, spec.stride[axis], spec.dilation[axis], spec.pad_before[axis]};
 }
 
@@ -54,7 +55,8 @@ Product describe(const ProductSpec& spec) {
       .dtype = spec.x.dtype, .activation = spec.activation, .gated = spec.gated, .allow_tf32 = spec.allow_tf32};
   product.height = window_axis(spec, 0);
   product.width = window_axis(spec, 1);
-  product.images = spec.x.shape[0];
+  product.images = spec.result.shape[0];
+  product.frame_taps = spec.frame_taps;
   product.channels = spec.x.shape[3];
   product.rows = product.images * product.height.output * product.width.output;
   product.slices = spec.batched ? product.images * product.height.output : 1;

@@ -32,8 +32,9 @@ struct ProductSpec {
   Size2d stride{1, 1}, dilation{1, 1}, pad_before{0, 0};
   Activation activation = Activation::kNone;
   bool gated = false, allow_tf32 = false;
-  bool upsample = false;  // The one part becomes four phases with 2x2 taps.
-  bool batched = false;   // Each line of pixels has a weight of its own.
+  bool upsample = false;   // The one part becomes four phases with 2x2 taps.
+  bool batched = false;    // Each line of pixels has a weight of its own.
+  int64_t frame_taps = 1;  // As in Conv2d.
 };
 
 PixelStrides pixel_strides(const Layout& images);

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from headrace.cli import main
+
 pytest.register_assert_rewrite("helpers")
 
 
@@ -24,3 +26,17 @@ def inference():
     torch.manual_seed(0)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture
+def headrace_command(capsys):
+    """Runs the command in this process; returns its status, output and errors."""
+
+    def run(*arguments):
+        try:
+            status = main(arguments)
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

@@ -12,6 +12,7 @@ import torch
 import headrace
 from headrace.bench import experiments, rows, runner
 from headrace.bench.fidelity import Reference, require_native
+from headrace.bench.video import WAN, WAN_VAE
 from headrace.bench.workloads import SD15, SDXL, VAE, Decode, Denoise
 from headrace.cli import main
 
@@ -56,7 +57,7 @@ def crash(_device):
     os._exit(1)
 
 
-@pytest.mark.parametrize(("workload", "millions"), [(SD15, 859.5), (SDXL, 2567), (VAE, 83.65)])
+@pytest.mark.parametrize(("workload", "millions"), [(SD15, 859.5), (SDXL, 2567), (VAE, 83.65), (WAN, 5000), (WAN_VAE, 704.7)])
 def test_workloads_have_the_published_sizes(workload, millions):
     with torch.device("meta"):
         count = sum(parameter.numel() for parameter in workload.construct().parameters())

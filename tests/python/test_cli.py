@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from headrace import Error, embedded
-from headrace.cli import main, models
+from headrace.cli import models
 from headrace.cli.output import write_atomically
 
 QUICK = ["--model", "embedded", "--size", "72x64", "--steps", "2", "--device", "cpu"]
@@ -22,20 +22,6 @@ QUICK = ["--model", "embedded", "--size", "72x64", "--steps", "2", "--device", "
 def in_empty_folder(tmp_path, monkeypatch):
     (tmp_path / "work").mkdir()
     monkeypatch.chdir(tmp_path / "work")
-
-
-@pytest.fixture
-def headrace_command(capsys):
-    """Runs the command in this process; returns its status, output and errors."""
-
-    def run(*arguments):
-        try:
-            status = main(arguments)
-        except SystemExit as stop:
-            status = stop.code
-        return status, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from headrace.bench.experiments import Measurements, first_call, size_sweep, steady_call, unseen_sizes
+from headrace.bench.video import WAN, WAN_VAE
 from headrace.bench.workloads import SD15, SDXL, VAE
 
 Experiment = Callable[[torch.device], Measurements]
@@ -56,6 +57,17 @@ def _speed_up(title: str, baseline: str, bound: float, sides: str) -> Target:
     )
 
 
+def _activation_memory(bound: float) -> Target:
+    return Target(
+        "activation memory, against plain",
+        lambda m: m["headrace_mib"] / m["plain_mib"],
+        "x",
+        "at most",
+        bound,
+        "plain {plain_mib:.0f}, Headrace {headrace_mib:.0f} MiB",
+    )
+
+
 def _sweep_peak_mib(measured: Measurements, side: str) -> float:
     return max(measured[f"{side}_first_mib"], measured[f"{side}_second_mib"])
 
@@ -79,14 +91,7 @@ ROWS = (
         (partial(steady_call, VAE, (1024, 1024), 7),),
         (
             _speed_up("decode at 1024x1024", "plain", 2.5, _GPU_TIMES),
-            Target(
-                "activation memory, against plain",
-                lambda m: m["headrace_mib"] / m["plain_mib"],
-                "x",
-                "at most",
-                0.5,
-                "plain {plain_mib:.0f}, Headrace {headrace_mib:.0f} MiB",
-            ),
+            _activation_memory(0.5),
         ),
     ),
     Row(
@@ -132,6 +137,18 @@ ROWS = (
                 "second round: plain {plain_second_mib:.0f}, Headrace {headrace_second_mib:.0f} MiB",
             ),
         ),
+    ),
+    Row(
+        "wan-vae",
+        "cuda",
+        (partial(steady_call, WAN_VAE, (1280, 704), 3),),
+        (_speed_up("decode to 1280x704x33", "plain", 1.7, _GPU_TIMES), _activation_memory(0.6)),
+    ),
+    Row(
+        "wan",
+        "cuda",
+        (partial(steady_call, WAN, (1280, 704), 5),),
+        (_speed_up("step at 1280x704x33", "plain", 1, _GPU_TIMES),),
     ),
     Row(
         "cpu-sd15",

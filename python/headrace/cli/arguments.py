@@ -4,7 +4,7 @@ import math
 import os
 import re
 import tempfile
-from argparse import ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
@@ -71,8 +71,30 @@ def output_file(text: str) -> Path:
         raise ArgumentTypeError(f"cannot write {path}: {error.strerror}") from None
 
 
+def input_file(text: str) -> Path:
+    path = Path(os.path.expanduser(text))
+    if not os.path.isfile(path):
+        raise ArgumentTypeError(f"{path} is not a file")
+    return path
+
+
+def video_file(text: str) -> Path:
+    path = output_file(text)
+    if path.suffix.lower() != ".mp4":
+        raise ArgumentTypeError(f"{path.name} must end in .mp4")
+    return path
+
+
 def picture_file(text: str) -> Path:
     path = output_file(text)
     if path.suffix.lower() not in PICTURE_FORMATS:
         raise ArgumentTypeError(f"{path.name} must end in one of {', '.join(PICTURE_FORMATS)}")
     return path
+
+
+def add_sampling_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--steps", type=whole_number(1, 999), help="denoising steps (default: the model's)")
+    add("--guidance", type=guidance, help="guidance scale (default: the model's)")
+    add("--seed", type=whole_number(0, 2**64 - 1), default=0, help="default: 0")
+    add("--device", type=device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")

@@ -14,11 +14,8 @@ def add_picture_options(parser: argparse.ArgumentParser) -> None:
         help=f"a hub id, a diffusers folder or '{models.EMBEDDED}' (default: {models.DEFAULT})",
     )
     add("--size", type=arguments.size, metavar="WxH", help="multiples of 8 (default: the model's)")
-    add("--steps", type=arguments.whole_number(1, 999), help="denoising steps (default: the model's)")
-    add("--guidance", type=arguments.guidance, help="guidance scale (default: the model's)")
-    add("--seed", type=arguments.whole_number(0, 2**64 - 1), default=0, help="default: 0")
     add("-o", "--out", type=arguments.picture_file, default="headrace.png", help="default: headrace.png")
-    add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    arguments.add_sampling_options(parser)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,11 +5,14 @@ import os
 
 from headrace import Error
 
+_DIFFUSERS = ("torch", "diffusers", "transformers")
+_NEEDS = {"image": _DIFFUSERS, "video": (*_DIFFUSERS, "av", "ftfy")}
 
-def prepare_libraries() -> None:
+
+def prepare_libraries(extra: str = "image") -> None:
     """Checks that they are installed, and keeps their advice to programmers off the terminal."""
-    missing = [name for name in ("torch", "diffusers", "transformers") if not importlib.util.find_spec(name)]
+    missing = [name for name in _NEEDS[extra] if not importlib.util.find_spec(name)]
     if missing:
-        raise Error(f"this command needs {', '.join(missing)}: pip install 'headrace[image]'")
+        raise Error(f"this command needs {', '.join(missing)}: pip install 'headrace[{extra}]'")
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -10,6 +10,7 @@ from headrace import Error, embedded
 
 DEFAULT = "stabilityai/sd-turbo"
 EMBEDDED = "embedded"
+WAN = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
 
 _INDEX = "model_index.json"
 _PROBE_SECONDS = 5
@@ -22,7 +23,9 @@ class Model:
     name: str
     folder: Path
     steps: int = 25
-    guidance: float | None = None  # None leaves it to the pipeline.
+    guidance: float | None = None  # None leaves it to the pipeline, here and below.
+    size: tuple[int, int] | None = None
+    frames: int | None = None
 
 
 def summary(error: BaseException) -> str:
@@ -70,6 +73,8 @@ def _download(repository: str) -> Path:
 
 def _from_hub(repository: str) -> Model:
     model = Model(repository, _download(repository))
+    if repository == WAN:
+        return replace(model, steps=50, size=(1280, 704), frames=121)
     # These are distilled to need no guidance and one to four steps.
     is_turbo = repository in (DEFAULT, "stabilityai/sdxl-turbo")
     return replace(model, steps=2, guidance=0.0) if is_turbo else model

@@ -1,0 +1,73 @@
+"""A loaded, accelerated pipeline with a command's settings: what making a picture and making a video share."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import headrace
+from headrace import Error
+from headrace.cli import models
+from headrace.devices import require_device
+
+
+def _load(model: models.Model, pipeline_class: str, device: torch.device, gpu_dtype: torch.dtype) -> Any:
+    import diffusers
+    import transformers
+
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()
+    try:
+        pipe = getattr(diffusers, pipeline_class).from_pretrained(
+            model.folder,
+            variant="fp16" if any(model.folder.glob("*/*.fp16*")) else None,
+            dtype=gpu_dtype if device.type == "cuda" else torch.float32,
+        )
+        return pipe.to(device)
+    except Exception as error:  # A damaged file can fail in any of several libraries.
+        raise Error(f"cannot load {model.name}: {models.summary(error)}") from error
+
+
+class Sampler:
+    """Samples the prompt in `options`, through Headrace."""
+
+    def __init__(
+        self, options: argparse.Namespace, gpu_dtype: torch.dtype, pipeline_class: str = "DiffusionPipeline"
+    ) -> None:
+        default_device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        self.device = require_device(options.device) if options.device else default_device
+        self.model = models.find(options.model)
+        self.pipe = headrace.accelerate(_load(self.model, pipeline_class, self.device, gpu_dtype))
+        self.steps: int = options.steps or self.model.steps
+        self._prompt: str = options.prompt
+        self._seed: int = options.seed
+        self._guidance = self.model.guidance if options.guidance is None else options.guidance
+
+    def sample(self, what: str, label: str, **settings: Any) -> torch.Tensor:
+        """Returns the first result, in [0, 1]. Settings that are None are left to the pipeline."""
+        self.pipe.set_progress_bar_config(desc=label, leave=False)
+        settings["guidance_scale"] = self._guidance
+        try:
+            results: torch.Tensor = self.pipe(
+                prompt=self._prompt,
+                num_inference_steps=self.steps,
+                generator=torch.Generator().manual_seed(self._seed),
+                output_type="pt",
+                **{name: value for name, value in settings.items() if value is not None},
+            )[0]
+        except Exception as error:  # Too little memory, a size it refuses, or a model for another job.
+            raise Error(f"{self.model.name} cannot make this {what}: {models.summary(error)}") from error
+        if not results.isfinite().all():
+            raise Error(f"{self.model.name} overflowed; lower --guidance, or use --device cpu for float32")
+        return results[0]
+
+    def announce(self, path: Path, size: str) -> None:
+        report = headrace.report(self.pipe)
+        engine = f"Headrace on {report.backend}" if report.calls else f"plain PyTorch on {self.device}"
+        print(f"Wrote {path} ({size}, {self.steps} steps, seed {self._seed}) with {self.model.name}, {engine}")
+
+
+def pixels_of(picture: torch.Tensor) -> Any:
+    """[3, height, width] in [0, 1] -> a NumPy array of bytes, [height, width, 3]."""
+    return (picture.float() * 255).round().byte().permute(1, 2, 0).contiguous().cpu().numpy()

@@ -9,6 +9,7 @@
 #include "core/error.h"
 #include "passes/passes.h"
 #include "plan/plan.h"
+#include "split/split.h"
 
 namespace headrace {
 namespace {
@@ -37,6 +38,14 @@ Executable::Executable(std::shared_ptr<Device> device, Graph graph, std::optiona
     : device_(std::move(device)), arena_limit_bytes_(arena_limit_bytes) {
   graph = run_passes(std::move(graph), device_->backend().capabilities());
   prepare(graph);
+  if (arena_limit_bytes && plan_->arena_bytes > *arena_limit_bytes) {
+    const SplitGraph split = split_to_fit(graph, plan_->arena_bytes, *arena_limit_bytes, [&](const Graph& candidate) {
+      prepare(candidate);
+      return plan_->arena_bytes;
+    });
+    prepare(split.graph);
+    split_ops_ = split.split_ops;
+  }
   check_plan(*plan_);
   cut_segments();
   addresses_.resize(plan_->buffers.size());

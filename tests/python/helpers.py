@@ -45,12 +45,12 @@ def cast(value, dtype):
     return tree_map(lambda it: it.to(dtype) if torch.is_tensor(it) and it.is_floating_point() else it, value)
 
 
-def assert_faithful(model, call, inputs, dtype):
+def assert_faithful(model, call, inputs, dtype, **settings):
     """Holds `call(model, *inputs)` to the fidelity rule in a dtype, natively, and with the same bits on every call."""
     model, inputs = model.to(dtype), cast(inputs, dtype)
     truth = call(copy.deepcopy(model).float(), *cast(inputs, torch.float32))
     plain = call(model, *inputs)
-    headrace.accelerate(model)
+    headrace.accelerate(model, **settings)
     first, *later = [call(model, *inputs) for _ in range(3)]
     bound = FLOAT32_TOLERANCE if dtype == torch.float32 else LOW_PRECISION_FACTOR * relative_error(plain, truth)
     assert relative_error(first, truth) <= bound

@@ -206,7 +206,7 @@ def test_other_objects_are_refused_by_name():
 def test_call_over_the_budget_is_refused_and_the_next_works(device):
     plain, model = twins(network(device), memory_budget="1MiB")
     with pytest.raises(torch.OutOfMemoryError, match=r"memory_budget is 1\.00 MiB") as error:
-        model(torch.randn(100_000, 8, device=device))
+        model(torch.randn(2_000_000, 8, device=device))
     assert isinstance(error.value, headrace.Error)
     x = torch.randn(3, 8, device=device)
     assert_close(model(x), plain(x))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import headrace
-from headrace.bench import experiments, rows, runner
+from headrace.bench import capped, experiments, rows, runner
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.video import WAN, WAN_VAE
 from headrace.bench.workloads import SD15, SDXL, VAE, Decode, Denoise
@@ -35,6 +35,8 @@ TINY_UNET = Denoise(
 TINY_VAE = Decode(VAE.config | {"block_out_channels": (32,) * 4, "layers_per_block": 1}, 367_527, torch.float32)
 TINY_EXPERIMENTS = {
     experiments.steady_call: (TINY_VAE, SIZE, 2),
+    capped.against_plain: (TINY_VAE, (256, 256), 20 << 20),
+    capped.against_whole: (TINY_VAE, (256, 256), 20 << 20),
     experiments.first_call: (TINY_UNET, SIZE),
     experiments.unseen_sizes: (TINY_UNET, SIZE, [(40, 72)]),
     experiments.size_sweep: (TINY_UNET, TINY_VAE, [SIZE, (40, 72)]),
@@ -108,7 +110,7 @@ def test_each_row_measures_what_its_targets_read(row, device):
     measured = {"graphed_ms": 1.0} if device == "cpu" else {}
     for experiment in row.experiments:
         measured |= shrunk(experiment)(torch.device(device))
-    assert any(name.endswith("headrace_error") for name in measured)
+    assert any(name.endswith(("headrace_error", "difference")) for name in measured)
     for target in row.targets:
         assert isinstance(target.value(measured), float)
         assert "Headrace" in target.sides.format_map(measured)
@@ -118,7 +120,7 @@ def test_each_row_measures_what_its_targets_read(row, device):
 def test_targets_point_the_right_way(headrace_cost, met):
     measured = defaultdict(lambda: 100.0)
     measured |= dict.fromkeys(["headrace_ms", "headrace_mib", "headrace_second_mib"], headrace_cost)
-    measured |= {"headrace_s": headrace_cost / 20, "headrace_first_mib": 30.0}
+    measured |= {"headrace_s": headrace_cost / 20, "headrace_first_mib": 30.0, "seam": headrace_cost / 20}
     assert {target.is_met(target.value(measured)) for row in rows.ROWS for target in row.targets} == {met}
 
 

@@ -169,7 +169,7 @@ def test_demo_matches_plain_at_two_sizes_and_after_a_weight_change(headrace_comm
     assert Image.open("headrace.png").size == (128, 128)
     rows = {line.split("  ")[0]: line.split() for line in output.splitlines()}
     assert "200x72" in rows["new size"]
-    for label in ("first picture", "new size", "changed weights"):
+    for label in ("first picture", "new size", "changed weights", "decode in 1/4 memory"):
         assert float(rows[label][-1]) < 1e-4
     assert float(output.split()[-1].rstrip(".")) > 1e-3, "the weight change must show, or its row proves nothing"
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import torch
 
+from headrace.bench import capped
 from headrace.bench.experiments import Measurements, first_call, size_sweep, steady_call, unseen_sizes
 from headrace.bench.video import WAN, WAN_VAE
 from headrace.bench.workloads import SD15, SDXL, VAE
@@ -92,6 +93,36 @@ ROWS = (
         (
             _speed_up("decode at 1024x1024", "plain", 2.5, _GPU_TIMES),
             _activation_memory(0.5),
+        ),
+    ),
+    Row(
+        "vae-2048-capped",
+        "cuda",
+        (partial(capped.against_plain, VAE, (2048, 2048), 1 << 30),),
+        (
+            Target(
+                "time in 1 GiB, against uncapped plain",
+                lambda m: m["headrace_ms"] / m["plain_ms"],
+                "x",
+                "at most",
+                1.5,
+                _TIMES + " in {headrace_mib:.0f} MiB",
+            ),
+        ),
+    ),
+    Row(
+        "vae-4096-capped",
+        "cuda",
+        (partial(capped.against_whole, VAE, (4096, 4096), 4 << 30),),
+        (
+            Target(
+                "seam in 4 GiB: worst row against the median",
+                lambda m: m["seam"],
+                "x",
+                "at most",
+                2,
+                "Headrace {headrace_ms:.0f} ms in {headrace_mib:.0f} MiB, {difference:.1e} from the whole decode",
+            ),
         ),
     ),
     Row(

@@ -1,16 +1,34 @@
 """The table that `headrace demo` prints."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from headrace.api import plain
+from headrace.api import accelerate, plain, report, restore
 from headrace.cli.output import print_table
 from headrace.cli.painter import Painter
+from headrace.errors import OutOfMemoryError
 from headrace.measure import PeakMemory, relative_error, timed
 
 _HEADING = ("", "size", "plain", "Headrace", "speed-up", "plain memory", "Headrace memory", "difference")
 _WEIGHT_FACTOR = 0.9
+_LEAST_DECODED_SIDE = 512  # Below this, kernels' scratch is much of the memory, and splitting saves little.
+
+
+def _row(label: str, result: torch.Tensor, reference: torch.Tensor, sides: Sequence[tuple[float, int]]) -> list[str]:
+    """`sides` holds the seconds and bytes of plain, then of Headrace."""
+    (plain_seconds, plain_bytes), (seconds, held_bytes) = sides
+    return [
+        label,
+        f"{result.shape[-1]}x{result.shape[-2]}",
+        f"{plain_seconds:.2f} s",
+        f"{seconds:.2f} s",
+        f"{plain_seconds / seconds:.2f}x",
+        f"{plain_bytes / 2**20:.0f} MiB",
+        f"{held_bytes / 2**20:.0f} MiB",
+        f"{relative_error(result, reference):.1e}",
+    ]
 
 
 def _compare(painter: Painter, size: tuple[int, int] | None, label: str) -> tuple[torch.Tensor, list[str]]:
@@ -19,16 +37,7 @@ def _compare(painter: Painter, size: tuple[int, int] | None, label: str) -> tupl
         picture, seconds = timed(lambda: painter.paint(size, f"{label}, Headrace"), painter.device)
     with plain(painter.pipe), PeakMemory(painter.device, arena=False) as plain_memory:
         reference, plain_seconds = timed(lambda: painter.paint(size, f"{label}, plain"), painter.device)
-    return picture, [
-        label,
-        f"{picture.shape[2]}x{picture.shape[1]}",
-        f"{plain_seconds:.2f} s",
-        f"{seconds:.2f} s",
-        f"{plain_seconds / seconds:.2f}x",
-        f"{plain_memory.bytes / 2**20:.0f} MiB",
-        f"{memory.bytes / 2**20:.0f} MiB",
-        f"{relative_error(picture, reference):.1e}",
-    ]
+    return picture, _row(label, picture, reference, [(plain_seconds, plain_memory.bytes), (seconds, memory.bytes)])
 
 
 def _change_weights(painter: Painter) -> None:
@@ -39,6 +48,23 @@ def _change_weights(painter: Painter) -> None:
             parameter.data.mul_(_WEIGHT_FACTOR)
 
 
+@torch.no_grad()
+def _decode_in_quarter(painter: Painter, width: int, height: int) -> list[str]:
+    """Decodes seeded latents under a budget of a quarter of what plain takes. Leaves only the VAE accelerated."""
+    vae, device = restore(painter.pipe).vae, painter.device
+    sides = [max(side, _LEAST_DECODED_SIDE) // painter.pipe.vae_scale_factor for side in (height, width)]
+    latents = torch.randn(1, vae.config.latent_channels, *sides, generator=torch.Generator().manual_seed(0))
+    latents = latents.to(device, vae.dtype)
+    with PeakMemory(device, arena=False) as memory:
+        reference, plain_seconds = timed(lambda: vae.decode(latents).sample, device)
+    # Only on a GPU does a budget include the weights.
+    weight_bytes = sum(weight.nbytes for weight in vae.parameters()) if device.type == "cuda" else 0
+    accelerate(vae, memory_budget=max(memory.bytes // 4, 1) + weight_bytes)
+    picture, seconds = timed(lambda: vae.decode(latents).sample, device)
+    measured = [(plain_seconds, memory.bytes), (seconds, report(vae).peak_bytes - weight_bytes)]
+    return _row("decode in 1/4 memory", picture, reference, measured)
+
+
 def compare_with_plain(painter: Painter, size: tuple[int, int] | None, out: Path) -> None:
     first, first_row = _compare(painter, size, "first picture")
     painter.save(first, out)
@@ -47,10 +73,16 @@ def compare_with_plain(painter: Painter, size: tuple[int, int] | None, out: Path
     _, new_size_row = _compare(painter, (width + 72, max(height - 56, 8)), "new size")
     _change_weights(painter)
     changed, changed_row = _compare(painter, size, "changed weights")
+    rows = [first_row, new_size_row, changed_row]
     print()
-    print_table([_HEADING, first_row, new_size_row, changed_row])
+    try:
+        rows.append(_decode_in_quarter(painter, width, height))
+    except OutOfMemoryError as error:
+        print(f"This VAE cannot decode in a quarter of plain's memory. {error}\n")
+    print_table([_HEADING, *rows])
     print(
-        "\nEach time is one whole picture with no warm-up. Memory is on top of the weights.\n"
+        "\nEach time is one whole picture, or one decode split into strips, with no warm-up.\n"
+        "Memory is on top of the weights.\n"
         "Difference is the relative L2 error against plain; "
         f"changing the weights moved the picture by {relative_error(changed, first):.1e}."
     )

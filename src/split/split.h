@@ -1,0 +1,22 @@
+// Exact splitting: rewrites a graph so that its large values exist only a strip at a time. docs/splitting.md says how.
+#pragma once
+
+#include <functional>
+
+#include "graph/graph.h"
+
+namespace headrace {
+
+struct SplitGraph {
+  Graph graph;
+  int64_t split_ops = 0;  // Of the original graph.
+};
+
+// The working memory of a graph's plan, scratch included.
+using MeasureArena = std::function<int64_t(const Graph&)>;
+
+// The quickest split found whose plan fits the limit, for a graph that the passes have rewritten and that needs
+// `whole_bytes` as it is. If none fits, the smallest, which any limit that it fits will also find.
+SplitGraph split_to_fit(const Graph& graph, int64_t whole_bytes, int64_t limit_bytes, const MeasureArena& measure);
+
+}  // namespace headrace

@@ -1,0 +1,160 @@
+#include "split/strips.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "graph/build.h"
+#include "split/rules.h"
+#include "split/statistics.h"
+
+namespace headrace::split {
+namespace {
+
+// x again, from a kernel that can write it with any strides.
+Value moved(Graph& graph, Value x) {
+  const TensorType type = graph.type(x);
+  if (type.dtype == DType::kFloat64) return graph.add(Copy{}, {x});
+  return graph.add(Elementwise{.result = type, .domain = is_float(type.dtype) ? Domain::kFloat : Domain::kInteger},
+                   {x});
+}
+
+class StripWriter {
+ public:
+  StripWriter(const Graph& graph, const Survey& survey)
+      : graph_(graph), survey_(survey), result_(graph.empty_like()), whole_(graph.size(), kNoValue) {}
+
+  void write(const Stage& stage) {
+    for (size_t i = stage.begin; i < stage.end; ++i) {
+      const Task& task = survey_.tasks[i];
+      if (stage.strips == 1) {
+        whole_[task.value] = copy_node(task.value);
+        continue;
+      }
+      if (task.needs_statistics) measure(task.value, stage);
+      if (task.is_held(stage.end)) hold(task, stage);
+    }
+  }
+
+  SplitGraph finish() && {
+    for (const Output& output : graph_.outputs()) result_.add_output(whole(output.value), output.strides);
+    return {std::move(result_), std::ssize(split_values_)};
+  }
+
+ private:
+  bool is_stored(Value value) const {
+    while (is_view(graph_[value].op)) value = graph_[value].operands[0];
+    return is_given(graph_[value].op) || whole_[value] != kNoValue;
+  }
+
+  // Of a value that is stored.
+  Value whole(Value value) {
+    if (value != kNoValue && whole_[value] == kNoValue) whole_[value] = copy_node(value);
+    return value == kNoValue ? kNoValue : whole_[value];
+  }
+
+  Value copy_node(Value value) {
+    std::vector<Value> operands = graph_[value].operands;
+    for (Value& operand : operands) operand = whole(operand);
+    return result_.add(graph_[value].op, std::move(operands));
+  }
+
+  // Views of stored values are cut too, so that one that needs a copy needs it only of a strip.
+  bool is_on_demand(const Read& read) const {
+    if (read.value == kNoValue) return false;
+    return !is_stored(read.value) || (is_view(graph_[read.value].op) && !read.cut.is_whole());
+  }
+
+  // The pieces that a strip needs, each large enough for all its readers.
+  std::map<Value, Piece> pieces_for(const Read& target) const {
+    std::map<Value, Piece> pieces;
+    std::map<Value, Cut> wanted;
+    if (is_on_demand(target)) wanted.emplace(target.value, target.cut);
+    while (!wanted.empty()) {
+      const auto last = wanted.extract(std::prev(wanted.end()));
+      const Piece& piece = pieces.emplace(last.key(), piece_of(graph_, last.key(), last.mapped())).first->second;
+      for (const Read& read : piece.reads) {
+        if (!is_on_demand(read)) continue;
+        Cut& cut = wanted.emplace(read.value, read.cut).first->second;
+        cut = hull(cut, read.cut);
+      }
+    }
+    return pieces;
+  }
+
+  Value compute(const Read& target) {
+    const std::map<Value, Piece> pieces = pieces_for(target);
+    std::map<Value, Value> parts;
+    const auto fetch = [&](const Read& read) {
+      if (read.value == kNoValue) return kNoValue;
+      if (!is_on_demand(read)) return take(result_, whole(read.value), {}, read.cut);
+      return take(result_, parts.at(read.value), pieces.at(read.value).computed, read.cut);
+    };
+    for (const auto& [value, piece] : pieces) {
+      if (!is_view(piece.op) && !piece.computed.is_whole()) split_values_.insert(value);
+      if (const auto* norm = std::get_if<GroupNorm>(&piece.op)) {
+        const Value x = fetch(piece.reads[GroupNorm::kX]);
+        const auto [scale, shift] = scalings_.at(value);
+        parts[value] = normalise(result_, x, take(result_, scale, {}, piece.computed),
+                                 take(result_, shift, {}, piece.computed), norm->activation);
+        continue;
+      }
+      std::vector<Value> operands(piece.reads.size());
+      std::ranges::transform(piece.reads, operands.begin(), fetch);
+      parts[value] = result_.add(piece.op, std::move(operands));
+    }
+    return fetch(target);
+  }
+
+  // A pass that touches little, such as a time embedding's, is not cut.
+  std::vector<Cut> strips_of(Value value, const Lines& lines, const Stage& stage) const {
+    int64_t bytes = 0;
+    for (const auto& [needed, piece] : pieces_for({value, {}})) {
+      if (!is_view(piece.op)) bytes += graph_.type(needed).bytes();
+    }
+    return lines.strips(2 * bytes <= stage.working_bytes ? 1 : stage.strips);
+  }
+
+  void measure(Value norm, const Stage& stage) {
+    const Node& node = graph_[norm];
+    const Lines& own = survey_.lines[norm];
+    StripNorm statistics(result_, std::get<GroupNorm>(node.op));
+    for (const Cut& cut : strips_of(norm, own.all.axis == 1 ? own : lines_along(node.type.shape, 1), stage)) {
+      statistics.measure(compute({node.operands[GroupNorm::kX], cut}));
+    }
+    const Value weight = compute({node.operands[GroupNorm::kWeight], {}});
+    std::array<Value, 2> scaling = statistics.finish(weight, compute({node.operands[GroupNorm::kBias], {}}));
+    for (Value& value : scaling) value = build::broadcast(result_, value, node.type.shape);
+    scalings_.emplace(norm, scaling);
+  }
+
+  void hold(const Task& task, const Stage& stage) {
+    const std::vector<Cut> cuts = strips_of(task.value, survey_.lines[task.value], stage);
+    std::vector<Value> parts;
+    for (const Cut& cut : cuts) {
+      const Value part = compute({task.value, cut});
+      // A strip that its kernel may be unable to write in its place is copied there at once. Otherwise all the strips
+      // would be kept until the last.
+      const bool placed = !is_view(result_[part].op) && cut.repeats == 1 && !task.is_output;
+      parts.push_back(placed || cut.is_whole() ? part : moved(result_, part));
+    }
+    whole_[task.value] = join(result_, std::move(parts), cuts.front());
+  }
+
+  const Graph& graph_;
+  const Survey& survey_;
+  Graph result_;
+  std::vector<Value> whole_;                        // In the result, for each stored value of the graph.
+  std::map<Value, std::array<Value, 2>> scalings_;  // Of each group norm, broadcast to its shape.
+  std::set<Value> split_values_;
+};
+
+}  // namespace
+
+SplitGraph write_strips(const Graph& graph, const Survey& survey, std::span<const Stage> stages) {
+  StripWriter writer(graph, survey);
+  for (const Stage& stage : stages) writer.write(stage);
+  return std::move(writer).finish();
+}
+
+}  // namespace headrace::split

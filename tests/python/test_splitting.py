@@ -1,0 +1,83 @@
+"""Models under a budget too small to run them whole."""
+
+import copy
+import re
+
+import pytest
+import torch
+from diffusers.models.attention import BasicTransformerBlock
+
+import headrace
+import tiny_models
+from helpers import FLOAT32_TOLERANCE, assert_close, assert_faithful, assert_native
+
+pytestmark = pytest.mark.usefixtures("inference")
+
+
+def decode(vae, latents):
+    return vae.decode(latents).sample
+
+
+def share_of_whole(share, model, call, *inputs):
+    """A budget with that share of the working memory of the unsplit call, and on a GPU the weights."""
+    twin = headrace.accelerate(copy.deepcopy(model))
+    call(twin, *inputs)
+    report = headrace.report(twin)
+    assert report.split_ops == 0
+    weight_bytes = sum(weight.nbytes for weight in model.parameters() if weight.is_cuda)
+    return int((report.peak_bytes - weight_bytes) * share) + weight_bytes
+
+
+def assert_split_within(budget, model):
+    report = headrace.report(model)
+    assert report.split_ops > 0
+    assert "were split" in repr(report)
+    assert report.peak_bytes <= budget
+    assert_native(model)
+
+
+def check_split(share, model, call, *inputs, dtype=torch.float32):
+    model, inputs = model.to(dtype), [it.to(dtype) if it.is_floating_point() else it for it in inputs]
+    budget = share_of_whole(share, model, call, *inputs)
+    assert_faithful(model, call, inputs, dtype, memory_budget=budget)
+    assert_split_within(budget, model)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_decode(device, dtype):
+    check_split(0.4, tiny_models.vae().to(device), decode, torch.randn(1, 4, 61, 40, device=device), dtype=dtype)
+
+
+def test_no_row_of_a_batch_shows_a_seam(device):
+    vae, latents = tiny_models.vae().to(device), torch.randn(2, 4, 45, 27, device=device)
+    expected, budget = decode(vae, latents), share_of_whole(0.4, vae, decode, latents)
+    pictures = decode(headrace.accelerate(vae, memory_budget=budget), latents)
+    assert ((pictures - expected).norm(dim=(1, 3)) / expected.norm(dim=(1, 3))).max() <= FLOAT32_TOLERANCE
+    assert_split_within(budget, vae)
+
+
+def test_encode_at_an_odd_size(device):
+    picture = torch.randn(1, 3, 403, 250, device=device)
+    check_split(0.5, tiny_models.vae().to(device), lambda vae, x: vae.encode(x).latent_dist.mean, picture)
+
+
+def test_unet(device):
+    unet = tiny_models.unet(xl=True).to(device)
+    *inputs, added = tiny_models.unet_inputs(unet, 96, 64)
+    check_split(0.8, unet, lambda *arguments: tiny_models.denoise(*arguments, added), *inputs)
+
+
+def test_transformer_block(device):
+    block = BasicTransformerBlock(64, 2, 32, ff_inner_dim=2048).eval().to(device)
+    check_split(0.4, block, lambda model, x: model(x), torch.randn(2, 1501, 64, device=device))
+
+
+def test_a_refusal_names_the_least_budget_and_that_one_works(device):
+    vae, latents = tiny_models.vae().to(device), torch.randn(1, 4, 32, 24, device=device)
+    expected = decode(vae, latents)
+    with pytest.raises(torch.OutOfMemoryError) as error:
+        decode(headrace.accelerate(vae, memory_budget="1KiB"), latents)
+    assert headrace.report(vae).kernels == {}
+    least = int(re.search(r"(\d+) bytes", str(error.value))[1])
+    assert_close(decode(headrace.accelerate(vae, memory_budget=least), latents), expected)
+    assert_split_within(least, vae)

@@ -86,7 +86,7 @@ class Rules {
   // Only what lies outside x is padding, so no seams appear.
   bool operator()(Conv2d& op) {
     const Shape& x = operand_shape(Conv2d::kX);
-    if (cut_.axis == 0) return x[0] == shape_[0] && cut({Conv2d::kX, Conv2d::kShift, Conv2d::kResidual});
+    if (cut_.axis == 0) return op.frame_taps == 1 && cut({Conv2d::kX, Conv2d::kShift, Conv2d::kResidual});
     if (!is_spatial()) return false;
     const size_t i = cut_.axis - 1;
     const int64_t size = x[cut_.axis];
@@ -97,8 +97,7 @@ class Rules {
       cut_ = {cut_.axis, 1, 2 * source.begin, 2 * source.end};
       return cut({Conv2d::kResidual});
     }
-    const int64_t frame_taps = i == 0 ? x[0] - shape_[0] + 1 : 1;
-    const int64_t reach = (operand_shape(Conv2d::kWeight)[2 + i] / frame_taps - 1) * op.dilation[i] + 1;
+    const int64_t reach = (op.taps(operand_shape(Conv2d::kWeight))[i] - 1) * op.dilation[i] + 1;
     const int64_t begin = cut_.begin * op.stride[i] - op.pad_before[i];
     const int64_t end = (cut_.end - 1) * op.stride[i] - op.pad_before[i] + reach;
     source = {cut_.axis, 1, std::max<int64_t>(begin, 0), std::min(end, size)};

@@ -33,9 +33,21 @@ SplitGraph split_to_fit(const Graph& graph, int64_t whole_bytes, int64_t limit_b
     if (capacity_bytes <= 0) break;
     capacity_bytes -= 1 + std::clamp(excess_bytes, capacity_bytes / kLeastStepDivisor, capacity_bytes / 4);
   }
-  const auto stages = split::choose_stages(survey.tasks, least_capacity(survey.tasks));
-  SplitGraph smallest = split::write_strips(graph, survey, stages.value());
-  return measure(smallest.graph) < whole_bytes ? std::move(smallest) : SplitGraph{graph};
+  // These attempts do not depend on the limit. The tightest estimate need not give the smallest plan.
+  SplitGraph smallest{graph};
+  int64_t smallest_bytes = whole_bytes;
+  const int64_t least_bytes = least_capacity(survey.tasks);
+  for (const int64_t slack_bytes : {least_bytes / 2, least_bytes / 4, least_bytes / 16, int64_t{0}}) {
+    const auto stages = split::choose_stages(survey.tasks, least_bytes + slack_bytes).value();
+    SplitGraph candidate = split::write_strips(graph, survey, stages);
+    const int64_t bytes = measure(candidate.graph);
+    if (bytes <= limit_bytes) return candidate;
+    if (bytes < smallest_bytes) {
+      smallest = std::move(candidate);
+      smallest_bytes = bytes;
+    }
+  }
+  return smallest;
 }
 
 }  // namespace headrace

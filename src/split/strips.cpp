@@ -101,7 +101,9 @@ class StripWriter {
       }
       std::vector<Value> operands(piece.reads.size());
       std::ranges::transform(piece.reads, operands.begin(), fetch);
-      parts[value] = result_.add(piece.op, std::move(operands));
+      // A copy asks for a buffer of its own, which a strip does not need.
+      const bool is_idle = std::holds_alternative<Copy>(piece.op) && !piece.computed.is_whole();
+      parts[value] = is_idle ? operands[0] : result_.add(piece.op, std::move(operands));
     }
     return fetch(target);
   }
@@ -130,15 +132,21 @@ class StripWriter {
 
   void hold(const Task& task, const Stage& stage) {
     const std::vector<Cut> cuts = strips_of(task.value, survey_.lines[task.value], stage);
+    if (cuts.front().is_whole()) {
+      whole_[task.value] = compute({task.value, {}});
+      return;
+    }
+    const bool is_copy = graph_[task.value].as<Copy>() != nullptr;
     std::vector<Value> parts;
     for (const Cut& cut : cuts) {
       const Value part = compute({task.value, cut});
-      // A strip that its kernel may be unable to write in its place is copied there at once. Otherwise all the strips
+      // A strip that its kernel may be unable to write in its place is moved there at once. Otherwise all the strips
       // would be kept until the last.
-      const bool placed = !is_view(result_[part].op) && cut.repeats == 1 && !task.is_output;
-      parts.push_back(placed || cut.is_whole() ? part : moved(result_, part));
+      const bool placed = !is_view(result_[part].op) && cut.repeats == 1 && !is_copy && !task.is_output;
+      parts.push_back(placed ? part : moved(result_, part));
     }
-    whole_[task.value] = join(result_, std::move(parts), cuts.front());
+    const Value joined = join(result_, std::move(parts), cuts.front());
+    whole_[task.value] = is_copy ? result_.add(Copy{}, {joined}) : joined;
   }
 
   const Graph& graph_;

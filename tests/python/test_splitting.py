@@ -9,6 +9,7 @@ from diffusers.models.attention import BasicTransformerBlock
 
 import headrace
 import tiny_models
+import tiny_wan
 from helpers import FLOAT32_TOLERANCE, assert_close, assert_faithful, assert_native
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -59,6 +60,10 @@ def test_no_row_of_a_batch_shows_a_seam(device):
 def test_encode_at_an_odd_size(device):
     picture = torch.randn(1, 3, 403, 250, device=device)
     check_split(0.5, tiny_models.vae().to(device), lambda vae, x: vae.encode(x).latent_dist.mean, picture)
+
+
+def test_video_decode_with_its_frame_caches(device):
+    check_split(0.9, tiny_wan.vae().to(device), decode, torch.randn(1, tiny_wan.LATENTS, 3, 24, 8, device=device))
 
 
 def test_unet(device):

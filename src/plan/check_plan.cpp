@@ -76,9 +76,20 @@ class PlanChecker {
       expect(written_bytes_[result.buffer] == 0, "it writes to a buffer that has died");
       occupy(result.buffer);
     }
-    written_bytes_[result.buffer] += result.layout.type().bytes();
+    if (!rewrites_operand(step)) written_bytes_[result.buffer] += result.layout.type().bytes();
     expect(written_bytes_[result.buffer] <= target.bytes, "an element is written twice");
     if (step.scratch != kNoBuffer) occupy(step.scratch);
+  }
+
+  static bool rewrites_operand(const Step& step) {
+    for (size_t i = 0; i < step.operands.size(); ++i) {
+      const auto& operand = step.operands[i];
+      if (operand && may_overwrite(step.op, i) && operand->buffer == step.result.buffer &&
+          operand->offset_bytes == step.result.offset_bytes && operand->layout.coincides_with(step.result.layout)) {
+        return true;
+      }
+    }
+    return false;
   }
 
   void occupy(BufferId id) {

@@ -59,7 +59,9 @@ def crash(_device):
     os._exit(1)
 
 
-@pytest.mark.parametrize(("workload", "millions"), [(SD15, 859.5), (SDXL, 2567), (VAE, 83.65), (WAN, 5000), (WAN_VAE, 704.7)])
+@pytest.mark.parametrize(
+    ("workload", "millions"), [(SD15, 859.5), (SDXL, 2567), (VAE, 83.65), (WAN, 5000), (WAN_VAE, 704.7)]
+)
 def test_workloads_have_the_published_sizes(workload, millions):
     with torch.device("meta"):
         count = sum(parameter.numel() for parameter in workload.construct().parameters())

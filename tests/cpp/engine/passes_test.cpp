@@ -120,6 +120,30 @@ TEST_F(Passes, ElementwiseChainsFuseWithinOneDomainAndTheSizeLimit) {
   EXPECT_THAT(kernels({chain}), ElementsAre("elementwise", "elementwise"));
 }
 
+TEST_F(Passes, RowsAndActivationFuseIntoALayerNorm) {
+  const Value x = input({6, 6});
+  const Value normalised = build::layer_norm(graph, x, kNoValue, kNoValue, 1, {});
+  const Value scaled = apply(Opcode::kMul, {normalised, weight({6})});
+  EXPECT_THAT(kernels({silu(add(scaled, weight({1, 6})))}), ElementsAre("layer_norm"));
+  EXPECT_THAT(kernels({add(normalised, weight({6, 1}))}), ElementsAre("layer_norm", "elementwise"));
+  EXPECT_THAT(kernels({scaled, normalised}), ElementsAre("layer_norm", "elementwise"));
+  const Value transposed = build::permute(graph, normalised, {1, 0});
+  EXPECT_THAT(kernels({add(transposed, weight({6, 1}))}), ElementsAre("layer_norm"));
+  EXPECT_THAT(kernels({add(transposed, weight({6}))}), ElementsAre("layer_norm", "elementwise"));
+}
+
+TEST_F(Passes, WideningAroundANormGoesOnlyIfItIsUndone) {
+  const Value x = add_input(random_normal({DType::kBFloat16, {5, 6}}, 1));
+  const Value wide = build::layer_norm(graph, build::cast(graph, x, DType::kFloat32), kNoValue, kNoValue, 1, {});
+  const auto node_count = [&](DType dtype) {
+    Graph narrowed = graph;
+    narrowed.add_output(build::cast(narrowed, wide, dtype));
+    return run_passes(narrowed, {}).size();
+  };
+  EXPECT_EQ(node_count(DType::kBFloat16), 2);
+  EXPECT_EQ(node_count(DType::kFloat16), 4);
+}
+
 TEST_F(Passes, FusedCastStillRounds) {
   const Value x = image();
   graph.add_output(build::cast(graph, build::cast(graph, x, DType::kBFloat16), DType::kFloat32));

@@ -41,6 +41,19 @@ class Planner : public ::testing::Test, protected Sketch {
   }
 };
 
+TEST_F(Planner, KernelsWorkInPlaceInADensePartOfAConcatenation) {
+  const auto arena_bytes = [&](bool is_read_later) {
+    graph = {};
+    const Value x = conv(channels_last(4), 4);
+    const Value joined = conv(build::concat(graph, {channels_last(4), norm(x)}, 0), 4);
+    output_image(joined);
+    if (is_read_later) output_image(conv(apply(Opcode::kMul, {joined, x}), 4));
+    return plan().arena_bytes;
+  };
+  EXPECT_EQ(arena_bytes(false), 8 * kChannelBytes);
+  EXPECT_GE(arena_bytes(true), 12 * kChannelBytes);
+}
+
 TEST_F(Planner, ImagesAreCopiedOnlyOnTheWayInAndOut) {
   graph.add_output(conv(apply(Opcode::kSin, {conv(input({1, 4, 16, 16}), 8)}), 4));
   EXPECT_THAT(names(plan()), ElementsAre("copy", "conv2d", "elementwise", "conv2d", "copy"));

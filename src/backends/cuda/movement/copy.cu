@@ -1,6 +1,7 @@
 // Copies between any two layouts of any dtype. One read and one write of each element: memory-bound.
 // Rows that are contiguous on both sides move in words of up to 16 bytes. Where the two sides are contiguous along
-// different axes, tiles turn in shared memory so that both the reads and the writes are coalesced.
+// different axes, tiles turn in shared memory so that both the reads and the writes are coalesced. Otherwise a thread
+// gathers a whole vector of the result if it can, since finding a place costs more than moving an element.
 #include "backends/cuda/indexing.cuh"
 #include "backends/cuda/kernel_factories.h"
 #include "backends/cuda/lambda_kernel.h"
@@ -28,6 +29,22 @@ __global__ void __launch_bounds__(kItemThreads)
   if (thread_number() >= walk.space.count()) return;
   const AxisValues place = walk.space.coordinates(thread_number());
   to[walk.space.offset(place, walk.to_strides)] = from[walk.space.offset(place, walk.from_strides)];
+}
+
+// Each thread writes one vector, of elements that lie `stride` apart in the source.
+template <class Element>
+__global__ void __launch_bounds__(kItemThreads)
+    copy_gathered(const __grid_constant__ Walk walk, int64_t stride, const Element* from, uint4* to) {
+  begin_kernel();
+  if (thread_number() >= walk.space.count()) return;
+  const AxisValues place = walk.space.coordinates(thread_number());
+  from += walk.space.offset(place, walk.from_strides);
+  Element elements[kVectorBytes / sizeof(Element)];
+#pragma unroll
+  for (size_t i = 0; i < kVectorBytes / sizeof(Element); ++i) elements[i] = from[i * stride];
+  uint4 vector;
+  memcpy(&vector, elements, sizeof vector);
+  to[walk.space.offset(place, walk.to_strides)] = vector;
 }
 
 // The source is contiguous along rows and the destination along columns.
@@ -95,11 +112,26 @@ std::unique_ptr<Kernel> prepare_transposed(Layout from, Layout to, size_t row_ax
   });
 }
 
+std::unique_ptr<Kernel> prepare_gathered(Layout from, const Layout& to) {
+  const int64_t stride = from.strides.back();
+  from.strides.back() *= kVectorBytes / size_bytes(to.dtype);
+  const Layout vectors = in_words(to, kVectorBytes);
+  const Walk walk(vectors.shape, from.strides, vectors.strides);
+  return dispatch_word(size_bytes(to.dtype), [&]<class Element>(Element) {
+    return make_kernel("copy_gathered", [=](const Launch& launch) {
+      launch_kernel(copy_gathered<Element>, blocks_for(walk.space.count()), kItemThreads, 0, stream_of(launch.queue),
+                    walk, stride, static_cast<const Element*>(launch.operands[0]), static_cast<uint4*>(launch.result));
+    });
+  });
+}
+
 }  // namespace
 
 std::unique_ptr<Kernel> prepare(const Copy& /*op*/, const KernelSpec& spec, const DeviceInfo& /*device*/) {
   const std::vector<Layout> merged = coalesce(std::array{spec.result, *spec.operands[0]});
   if (const auto axis = axis_to_transpose(merged[1], merged[0])) return prepare_transposed(merged[1], merged[0], *axis);
+  if (word_bytes(merged[0]) == kVectorBytes && merged[1].strides.back() != 1)
+    return prepare_gathered(merged[1], merged[0]);
   const int64_t bytes = std::min(word_bytes(merged[0]), word_bytes(merged[1]));
   const Layout to = in_words(merged[0], bytes);
   const Walk walk(to.shape, in_words(merged[1], bytes).strides, to.strides);

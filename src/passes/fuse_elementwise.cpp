@@ -29,6 +29,13 @@ uint8_t append(std::vector<Instruction>& program, size_t operand_count, const El
   return registers.back();
 }
 
+// A kernel widens its operands as it loads them, so each reader of such a cast does better to read the narrow value.
+bool only_widens(const Graph& graph, Value value) {
+  const auto* op = graph[value].as<Elementwise>();
+  return op != nullptr && op->program.empty() && op->result.dtype == DType::kFloat32 &&
+         is_compute_float(graph.dtype(graph[value].operands.back()));
+}
+
 // The consumer with the producer's program inlined, if the two fit in one.
 std::optional<Node> inlined(const Graph& graph, const Node& consumer, Value producer) {
   const auto& outer = std::get<Elementwise>(consumer.op);
@@ -74,10 +81,8 @@ Value fuse_elementwise(Rewriter& rewriter, Value value) {
   std::optional<Node> fused;
   for (const Value producer : producers) {
     const Node& consumer = fused ? *fused : graph[value];
-    if (std::ranges::count(producers, producer) != rewriter.uses(producer) ||
-        std::ranges::count(consumer.operands, producer) == 0) {
-      continue;
-    }
+    const bool is_shared = std::ranges::count(producers, producer) != rewriter.uses(producer);
+    if ((is_shared && !only_widens(graph, producer)) || std::ranges::count(consumer.operands, producer) == 0) continue;
     if (std::optional<Node> longer = inlined(graph, consumer, producer)) fused = std::move(longer);
   }
   return fused ? graph.add(fused->op, fused->operands) : kNoValue;

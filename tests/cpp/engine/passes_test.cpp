@@ -144,6 +144,13 @@ TEST_F(Passes, WideningAroundANormGoesOnlyIfItIsUndone) {
   EXPECT_EQ(node_count(DType::kFloat16), 4);
 }
 
+TEST_F(Passes, SharedWideningCastJoinsEachReader) {
+  const Value wide = build::cast(graph, add_input(random_normal({DType::kBFloat16, {5, 6}}, 1)), DType::kFloat32);
+  EXPECT_THAT(kernels({silu(wide), add(wide, wide)}), ElementsAre("elementwise", "elementwise"));
+  const Value shared = apply(Opcode::kSin, {wide});
+  EXPECT_THAT(kernels({silu(shared), add(shared, shared)}), ElementsAre("elementwise", "elementwise", "elementwise"));
+}
+
 TEST_F(Passes, FusedCastStillRounds) {
   const Value x = image();
   graph.add_output(build::cast(graph, build::cast(graph, x, DType::kBFloat16), DType::kFloat32));

@@ -246,7 +246,7 @@ def test_code_that_capture_cannot_see(device):
     def wave(x):
         return x.sin() + x
 
-    scripted = torch.jit.script(wave)
+    scripted = [torch.jit.script(wave)] if hasattr(torch.jit, "script") else []  # Recent releases have none.
 
     def on_a_thread(x):
         results = []
@@ -254,7 +254,7 @@ def test_code_that_capture_cannot_see(device):
         thread.start(), thread.join()
         return results[0]
 
-    for function in (Doubling.apply, scripted, on_a_thread):
+    for function in (Doubling.apply, *scripted, on_a_thread):
         plain = Lambda(lambda _, x, function=function: (function(y := x * 2) + y, y))
         model = headrace.accelerate(copy.copy(plain))
         for _ in range(3):

@@ -16,8 +16,9 @@ constexpr double kInf = std::numeric_limits<double>::infinity();
 constexpr std::nullopt_t kAbsent = std::nullopt;
 inline constexpr std::array kComputeFloats{DType::kFloat32, DType::kFloat16, DType::kBFloat16};
 inline constexpr std::array kAllDTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat64,
-                                DType::kInt64,   DType::kInt32,   DType::kBool};
-inline constexpr std::array kActivations{Activation::kRelu, Activation::kSilu, Activation::kGelu, Activation::kGeluTanh};
+                                       DType::kInt64,   DType::kInt32,   DType::kBool};
+inline constexpr std::array kActivations{Activation::kRelu, Activation::kSilu, Activation::kGelu,
+                                         Activation::kGeluTanh};
 
 // A tolerance that asks for the reference's value, rounded to the result's dtype.
 constexpr double kExact = 0;

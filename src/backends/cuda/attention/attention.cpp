@@ -76,8 +76,10 @@ int64_t estimated_cost(const AttentionVariant& variant, const AttentionProblem& 
 AttentionVariant choose(AttentionVariants variants, const AttentionProblem& problem, int sm_count) {
   const auto head_size = &AttentionVariant::head_size;
   const int padded_size = std::ranges::lower_bound(variants, problem.head_size, {}, head_size)->head_size;
-  return std::ranges::min(std::ranges::equal_range(variants, padded_size, {}, head_size), {},
-                          [&](const AttentionVariant& variant) { return estimated_cost(variant, problem, sm_count); });
+  return *std::ranges::min_element(
+      std::ranges::lower_bound(variants, padded_size, {}, head_size),
+      std::ranges::upper_bound(variants, padded_size, {}, head_size), {},
+      [&](const AttentionVariant& variant) { return estimated_cost(variant, problem, sm_count); });
 }
 
 class AttentionKernel final : public Kernel {

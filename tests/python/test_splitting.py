@@ -62,10 +62,6 @@ def test_encode_at_an_odd_size(device):
     check_split(0.5, tiny_models.vae().to(device), lambda vae, x: vae.encode(x).latent_dist.mean, picture)
 
 
-def test_video_decode_with_its_frame_caches(device):
-    check_split(0.9, tiny_wan.vae().to(device), decode, torch.randn(1, tiny_wan.LATENTS, 3, 24, 8, device=device))
-
-
 def test_unet(device):
     unet = tiny_models.unet(xl=True).to(device)
     *inputs, added = tiny_models.unet_inputs(unet, 96, 64)
@@ -77,8 +73,13 @@ def test_transformer_block(device):
     check_split(0.4, block, lambda model, x: model(x), torch.randn(2, 1501, 64, device=device))
 
 
-def test_a_refusal_names_the_least_budget_and_that_one_works(device):
-    vae, latents = tiny_models.vae().to(device), torch.randn(1, 4, 32, 24, device=device)
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [(tiny_models.vae, (1, 4, 32, 24)), (tiny_wan.vae, (1, tiny_wan.LATENTS, 3, 24, 8))],
+    ids=["picture", "clip"],
+)
+def test_a_refusal_names_the_least_budget_and_that_one_works(device, build, shape):
+    vae, latents = build().to(device), torch.randn(shape, device=device)
     expected = decode(vae, latents)
     with pytest.raises(torch.OutOfMemoryError) as error:
         decode(headrace.accelerate(vae, memory_budget="1KiB"), latents)

@@ -9,8 +9,9 @@ import torch
 
 import headrace
 import tiny_models
+from headrace.bench.workloads import VAE
 from headrace.measure import relative_error
-from helpers import LOW_PRECISION_FACTOR, assert_close, assert_native, twins
+from helpers import FLOAT32_TOLERANCE, LOW_PRECISION_FACTOR, assert_close, assert_native, twins
 from tiny_models import denoise, unet_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("inference")]
@@ -66,15 +67,16 @@ def test_callers_own_cuda_graph_gets_plain():
     assert_close(result, model(x))
 
 
-def test_tf32_is_used_only_where_the_host_has_it_on():
-    plain, model = twins(tiny_models.vae().cuda())
-    latent = torch.randn(1, 4, 16, 16, device="cuda")
+@pytest.mark.parametrize("large", [False, True])
+def test_tf32_is_used_only_for_large_work_and_where_the_host_has_it_on(large):
+    plain, model = twins((VAE.build(torch.device("cuda")).float() if large else tiny_models.vae()).cuda())
+    latent = torch.randn(1, 4, 32, 32, device="cuda")
     truth = plain.decode(latent).sample
     assert_close(model.decode(latent).sample, truth)
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
         ours, theirs = (relative_error(it.decode(latent).sample, truth) for it in (model, plain))
     assert ours <= LOW_PRECISION_FACTOR * theirs
-    assert headrace.report(model).plans == 2
+    assert (ours > FLOAT32_TOLERANCE) == large
 
 
 def test_batch_past_two_to_the_31_elements_matches_one_picture_at_a_time():

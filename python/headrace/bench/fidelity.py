@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import headrace
 from headrace import Error
 from headrace.bench.workloads import Inputs, Workload
+from headrace.capture.fingerprint import allows_tf32
 from headrace.measure import relative_error
 
 _FLOAT32_LIMIT = 1e-4
@@ -35,11 +36,12 @@ class Reference:
         exact_model = plain_model if is_float32 else copy.deepcopy(plain_model).float()
         with _tf32_off():
             self._exact = workload.call(exact_model, {name: value.float() for name, value in inputs.items()})
-        self.limit = (
-            _FLOAT32_LIMIT
-            if is_float32
-            else _TIMES_PLAIN_ERROR * relative_error(workload.call(plain_model, inputs), self._exact)
-        )
+        on_gpu = self._exact.is_cuda
+        if is_float32 and not (on_gpu and (allows_tf32("conv") or allows_tf32("matmul"))):
+            self.limit = _FLOAT32_LIMIT
+        else:
+            plain_error = relative_error(workload.call(plain_model, inputs), self._exact)
+            self.limit = max(_TIMES_PLAIN_ERROR * plain_error, _FLOAT32_LIMIT if is_float32 else 0)
 
     def check(self, side: str, result: Tensor) -> float:
         """Returns the result's error, or raises if that breaks the rule."""

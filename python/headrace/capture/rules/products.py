@@ -21,6 +21,8 @@ from headrace.capture.rules.table import (
 )
 
 _CHANNELS_LAST_3D = (0, 2, 3, 4, 1)
+_LEAST_TF32_DEPTH = 64
+_LEAST_TF32_MULTIPLY_ADDS = 2**29  # About 30 µs in true float32 on an H100.
 
 
 def _operands(trace: Trace, *tensors: Any) -> list[Lazy]:
@@ -32,26 +34,31 @@ def _bias(trace: Trace, bias: Any) -> int:
     return NO_VALUE if bias is None else _operands(trace, bias)[0].value
 
 
-def _tf32(trace: Trace, x: Lazy, kind: Any = "matmul") -> bool:
-    return x.dtype == torch.float32 and trace.device.type == "cuda" and allows_tf32(kind)
+def _tf32(trace: Trace, x: Lazy, depth: int, uses_per_element: int, kind: Any = "matmul") -> bool:
+    """NVIDIA's libraries often keep float32 for narrow or small work where TF32 is allowed, so ours must too."""
+    is_large = depth >= _LEAST_TF32_DEPTH and math.prod(x.shape) * uses_per_element >= _LEAST_TF32_MULTIPLY_ADDS
+    return x.dtype == torch.float32 and trace.device.type == "cuda" and is_large and allows_tf32(kind)
 
 
 @lowers("F.linear")
 def linear(trace: Trace, input: Any, weight: Any, bias: Any = None) -> Lazy:
     x, matrix = _operands(trace, input, weight)
-    return trace.computed(trace.graph.linear(x.value, matrix.value, _bias(trace, bias), _tf32(trace, x)))
+    require(matrix.rank == 2)
+    tf32 = _tf32(trace, x, matrix.shape[1], matrix.shape[0])
+    return trace.computed(trace.graph.linear(x.value, matrix.value, _bias(trace, bias), tf32))
 
 
 @lowers("matmul", "Tensor.__matmul__")
 def matmul(trace: Trace, input: Any, other: Any) -> Lazy:
     (a, b), graph = _operands(trace, input, other), trace.graph
     require(a.rank >= 1 and b.rank >= 2)
+    tf32 = _tf32(trace, a, b.shape[-2], b.shape[-1])
     if b.rank > 2:
-        return trace.computed(graph.matmul(a.value, b.value, _tf32(trace, a)))
+        return trace.computed(graph.matmul(a.value, b.value, tf32))
     if b.strides[0] == 1:
-        return trace.computed(graph.linear(a.value, graph.permute(b.value, (1, 0)), NO_VALUE, _tf32(trace, a)))
+        return trace.computed(graph.linear(a.value, graph.permute(b.value, (1, 0)), NO_VALUE, tf32))
     rows = graph.reshape(a.value, (math.prod(a.shape[:-1]), a.shape[-1]))
-    return trace.computed(graph.reshape(graph.matmul(rows, b.value, _tf32(trace, a)), (*a.shape[:-1], b.shape[1])))
+    return trace.computed(graph.reshape(graph.matmul(rows, b.value, tf32), (*a.shape[:-1], b.shape[1])))
 
 
 @lowers("mm")
@@ -108,7 +115,7 @@ def _convolve(
         before,
         after,
         integer(groups),
-        _tf32(trace, x, "conv"),
+        _tf32(trace, x, kernel.shape[1], kernel.shape[0] * math.prod(kernel.shape[2:]), "conv"),
     )
 
 
@@ -189,6 +196,8 @@ def attention(
     heads = [(it if it.rank == 4 else it.unsqueeze(0)).value for it in (q, k, v)]
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     result = trace.graph.attention(heads[0], heads[1], heads[2], mask, scale, is_causal)
-    return trace.computed(
-        trace.graph.reshape(result, q.shape), q.order() if q.rank == 4 and q.strides[-1] == 1 else None
-    )
+    order = q.order() if q.rank == 4 and q.strides[-1] == 1 else None
+    # Float32 and masks take PyTorch's memory-efficient kernel on CUDA, which writes tokens outside heads.
+    if q.rank == 4 and trace.device.type == "cuda" and (q.dtype == torch.float32 or attn_mask is not None):
+        order = (0, 2, 1, 3)
+    return trace.computed(trace.graph.reshape(result, q.shape), order)

@@ -41,9 +41,10 @@ def test_vae_memory_does_not_grow_with_the_clip(device):
         clip = decode(model, torch.randn(1, tiny_wan.LATENTS, frames, 6, 6, device=device))
         return headrace.report(model).peak_bytes, clip.nbytes
 
-    (short_peak, short_output), (long_peak, long_output) = map(peak_and_output_bytes, (4, 10))
-    # The arena holds the frames once, until the last step rearranges them into the result.
-    assert long_peak - long_output <= 1.02 * (short_peak - short_output)
+    (short_peak, short_output), (long_peak, long_output) = map(peak_and_output_bytes, (4, 12))
+    # The arena holds the frames once, until the last step rearranges them into the result. Gaps in its packing come
+    # and go with the length, by a buffer or two; a second copy of the frames, or any cache kept for good, is far more.
+    assert long_peak - short_peak < 1.5 * (long_output - short_output)
 
 
 @DTYPES

@@ -9,10 +9,15 @@ namespace headrace {
 
 namespace nb = nanobind;
 
+// A thread that runs a plan holds the device's lock and may ask for the GIL, so whatever takes that lock lets go of the
+// GIL first.
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
 // No kernel gains from such a tensor's alignment, so neither a plan nor a digest depends on it. A time step is a view
 // of the scheduler's table, and is aligned differently at each step.
 constexpr bool is_shorter_than_a_vector(int64_t bytes) { return bytes < kVectorBytes; }
 
+void bind_budget(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_snapshot(nb::module_& module);

@@ -1,7 +1,4 @@
 // Lets Python open devices and run graphs on them.
-//
-// A thread that runs a plan holds the device's lock and may ask for the GIL, so whatever takes that lock lets go of the
-// GIL first.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -14,13 +11,12 @@
 
 #include "backends/registry.h"
 #include "bindings.h"
-#include "runtime/executable.h"
+#include "runtime/fitting.h"
 
 namespace headrace {
 namespace {
 
 using Addresses = std::vector<uintptr_t>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Lets Ctrl-C through during a long run on the CPU, without taking the GIL at every kernel.
 std::function<void()> signal_poll() {
@@ -60,6 +56,10 @@ struct PythonExecutable {
     const nb::gil_scoped_release release;
     executable = std::make_unique<Executable>(device, graph, arena_limit_bytes);
   }
+  PythonExecutable(const std::shared_ptr<Tenant>& tenant, const Graph& graph) {
+    const nb::gil_scoped_release release;
+    executable = fit_to_budget(tenant, graph);
+  }
   ~PythonExecutable() {
     const nb::gil_scoped_release release;
     executable.reset();
@@ -79,6 +79,9 @@ void bind_runtime(nb::module_& module) {
   nb::class_<PythonExecutable>(module, "Executable")
       .def(nb::init<const std::shared_ptr<Device>&, const Graph&, std::optional<int64_t>>(), nb::arg(), nb::arg(),
            nb::arg("arena_limit_bytes") = nb::none())
+      .def(nb::init<const std::shared_ptr<Tenant>&, const Graph&>())
+      .def("held_bytes", [](const PythonExecutable& self) { return self.executable->held_bytes(); })
+      .def("streamed_bytes", [](const PythonExecutable& self) { return self.executable->streamed_bytes(); })
       .def("arena_bytes", [](const PythonExecutable& self) { return self.executable->arena_bytes(); })
       .def("split_ops", [](const PythonExecutable& self) { return self.executable->split_ops(); })
       .def("kernel_names", [](const PythonExecutable& self) { return self.executable->kernel_names(); })

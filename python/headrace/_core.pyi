@@ -1,5 +1,6 @@
 import enum
 from collections.abc import Callable, Sequence
+from typing import overload
 
 import torch
 
@@ -136,11 +137,45 @@ class Device:
 
 def open_device(name: str, /) -> Device: ...
 
+class BlockLayout:
+    weights: list[int]
+    offsets_bytes: list[int]
+    bytes: int
+
+class WeightUsage:
+    device_bytes: int
+    host_bytes: int
+    pinned_bytes: int
+
+class Block:
+    def view(self, offset_bytes: int, size_bytes: int, cuda_index: int, /) -> torch.Tensor:
+        """Bytes, with a storage of their own that keeps the block alive."""
+
+class Tenant:
+    def set_fixed_bytes(self, count: int, /) -> None: ...
+    def allocate(self, size_bytes: int, /) -> Block: ...
+    def usage(self) -> WeightUsage: ...
+
+class Budget:
+    def add_tenant(self) -> Tenant: ...
+    def lay_out(self, weight_bytes: Sequence[int], /) -> list[BlockLayout]: ...
+    def require_space(self, size_bytes: int, freed_host_bytes: int, /) -> None: ...
+    def holds(self, addresses: Sequence[int], /) -> list[bool]: ...
+
+def make_budget(device: Device, limit_bytes: int, /) -> Budget: ...
+
 class Executable:
+    @overload
+    def __init__(self, tenant: Tenant, graph: Graph, /) -> None:
+        """Splits ops and streams weights to keep the tenant's budget. If that is too small, `run` refuses."""
+
+    @overload
     def __init__(self, device: Device, graph: Graph, /, arena_limit_bytes: int | None = None) -> None:
         """If no split keeps the limit, `arena_bytes` is the least limit that would do, and `run` refuses."""
 
     def arena_bytes(self) -> int: ...
+    def held_bytes(self) -> int: ...
+    def streamed_bytes(self) -> int: ...
     def split_ops(self) -> int: ...
     def kernel_names(self) -> list[str]: ...
     def replays(self) -> int:

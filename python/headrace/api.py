@@ -8,11 +8,12 @@ import torch
 
 from headrace import devices, hosts
 from headrace.attachment import Attachment, attachment_of
+from headrace.budget import Budget
 from headrace.capture.region import ORDINARY_TYPES
 from headrace.errors import UsageError
 from headrace.programs import Policy
 from headrace.reporting import Report
-from headrace.runner import Runner, home_device
+from headrace.runner import Runner
 from headrace.sizes import parse_bytes
 
 T = TypeVar("T")
@@ -31,30 +32,39 @@ def accelerate(
     Args:
         target: The pipeline or module. If it is accelerated already, it takes the new settings.
         device: "cpu", "cuda" or "cuda:N"; the weights are moved there. By default each call runs where they are.
-        memory_budget: Bytes, or text such as "6GiB". A call that needs more raises OutOfMemoryError before it starts.
-            On a GPU the model's weights count; on the CPU only working memory does.
+        memory_budget: Bytes, or text such as "6GiB", for all the target's models together. On a GPU their weights
+            count, and wait on the host when they do not fit; on the CPU only working memory does. A call that cannot
+            be made to fit raises OutOfMemoryError before it starts.
         replay: False runs the model's Python on every call, for models that read or write global variables.
     """
-    models = hosts.models_of(target)
-    budget_bytes = None if memory_budget is None else parse_bytes(memory_budget)
-    if device is not None:
+    # TorchScript runs where capture cannot see it.
+    models = [model for model in hosts.models_of(target).values() if not isinstance(model, torch.jit.ScriptModule)]
+    budget = None if memory_budget is None else Budget(parse_bytes(memory_budget))
+    destination = None if device is None else devices.require_device(device)
+    tenancies = {} if budget is None else budget.admit(models, destination)
+    if destination is not None:
         movable: Any = target
-        movable.to(devices.require_device(device))
-    for model in models.values():
-        # TorchScript runs where capture cannot see it.
-        if isinstance(model, torch.jit.ScriptModule):
-            continue
+        movable.to(destination)
+    for model in models:
+        _release_weights(model)
         _align_weights(model)
-        policy = Policy(budget_bytes, guards_overflow=hosts.is_autoencoder(model))
+        policy = Policy(tenancies.get(model), guards_overflow=hosts.is_autoencoder(model))
         history = Report()
         # Attached afresh, since a host may have replaced the methods in the meantime.
         if attachment := attachment_of(model):
             history = attachment.runner.report if attachment.runner else history
             attachment.remove()
         runner = Runner(model, policy, replay, history)
-        runner.programs_on(home_device(model))
+        runner.programs_on(hosts.home_device(model))
         Attachment(model, hosts.entry_points(model), runner)
     return target
+
+
+def _release_weights(model: torch.nn.Module) -> None:
+    """Takes back from an earlier budget the weights that it still holds."""
+    attachment = attachment_of(model)
+    if attachment and attachment.runner and attachment.runner.tenancy:
+        attachment.runner.tenancy.release()
 
 
 def _align_weights(model: torch.nn.Module) -> None:
@@ -73,6 +83,7 @@ def restore(target: T, /) -> T:
     """Makes the target plain again, and frees what the engine held for it. The weights keep their bits throughout."""
     for _, module in hosts.modules_of(target):
         if attachment := attachment_of(module):
+            _release_weights(module)
             attachment.remove()
     return target
 
@@ -89,6 +100,9 @@ def report(target: object, /) -> Report:
     runners = runners_of(target)
     if not runners:
         raise UsageError(f"This {type(target).__name__} is not accelerated. Call headrace.accelerate on it first.")
+    for runner in runners.values():
+        if runner.tenancy:
+            runner.tenancy.describe_in(runner.report)
     return Report.total({name: runner.report for name, runner in runners.items()})
 
 

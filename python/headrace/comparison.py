@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from headrace import api, hosts, measure
-from headrace.runner import home_device
+from headrace.hosts import home_device
 from headrace.sizes import format_bytes
 
 

@@ -1,5 +1,6 @@
 """What Headrace knows of its hosts' classes. It imports none of them."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -24,6 +25,12 @@ def modules_of(target: object) -> Iterator[tuple[str, torch.nn.Module]]:
     seen: set[torch.nn.Module] = set()
     for name, model in models_of(target).items():
         yield from model.named_modules(memo=seen, prefix=name)
+
+
+def home_device(model: torch.nn.Module) -> torch.device:
+    """Where the model's weights are. Offloaded weights that are nowhere at present count as on the CPU."""
+    tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if tensor is None or tensor.is_meta else tensor.device
 
 
 def is_autoencoder(model: torch.nn.Module) -> bool:

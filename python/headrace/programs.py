@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 
 from headrace import _core, devices
+from headrace.budget import Tenancy
 from headrace.errors import HeadraceWarning, OutOfMemoryError
 from headrace.reporting import Report
-from headrace.sizes import format_bytes
 
 # A model with fallbacks needs a plan for each native region, so the bound is on their kernels: some 60 SDXL sizes.
 MAX_CACHED_KERNELS = 60_000
@@ -22,7 +22,7 @@ TensorSpec = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
 
 @dataclass(frozen=True)
 class Policy:
-    budget_bytes: int | None = None
+    tenancy: Tenancy | None = None
     guards_overflow: bool = False
     """Check float16 results, at the cost of a wait for the device, and redo overflowed work in float32."""
 
@@ -30,19 +30,21 @@ class Policy:
 class Program:
     """One graph, planned for one device."""
 
-    def __init__(
-        self, programs: "Programs", graph: _core.Graph, outputs: Sequence[TensorSpec], guarded: bool, limit: int | None
-    ) -> None:
+    def __init__(self, programs: "Programs", graph: _core.Graph, outputs: Sequence[TensorSpec], guarded: bool) -> None:
         self._device = programs.device
         self._engine_device = programs.engine_device
         self._report = programs.report
-        self._budget_bytes = programs.policy.budget_bytes
+        self._tenant = programs.policy.tenancy.tenant(self._device) if programs.policy.tenancy else None
         self._outputs = outputs
-        self._arena_limit_bytes = limit
-        self.executable = _core.Executable(self._engine_device, graph, limit)
+        self.executable = self._plan(graph)
         self.kernels = Counter(self.executable.kernel_names())
         self._guarded_graph = graph if guarded else None
         self._widened: _core.Executable | None = None
+
+    def _plan(self, graph: _core.Graph) -> _core.Executable:
+        if self._tenant is None:
+            return _core.Executable(self._engine_device, graph)
+        return _core.Executable(self._tenant, graph)
 
     def run(self, inputs: Sequence[int], numbers: Sequence[float], weight_bytes: int) -> list[torch.Tensor]:
         """Takes the inputs' addresses, and returns new tensors that belong to the caller."""
@@ -54,9 +56,7 @@ class Program:
         self._report.kernels.update(self.kernels)
         if self._guarded_graph is not None and not _all_finite(outputs):
             if self._widened is None:
-                self._widened = _core.Executable(
-                    self._engine_device, self._guarded_graph.widened(), self._arena_limit_bytes
-                )
+                self._widened = self._plan(self._guarded_graph.widened())
             self._launch(self._widened, inputs, outputs, numbers, weight_bytes)
             self._note_overflow(mended=_all_finite(outputs))
         return outputs
@@ -69,12 +69,6 @@ class Program:
         numbers: Sequence[float],
         weight_bytes: int,
     ) -> None:
-        held_bytes = executable.arena_bytes() + weight_bytes
-        if self._budget_bytes is not None and held_bytes > self._budget_bytes:
-            raise devices.TorchOutOfMemoryError(
-                f"This call needs {format_bytes(held_bytes)} ({held_bytes} bytes) on {self._device}, but memory_budget "
-                f"is {format_bytes(self._budget_bytes)}. Raise the budget, or use a smaller size or batch."
-            )
         arguments = (inputs, [output.data_ptr() for output in outputs], numbers, devices.current_stream(self._device))
         graph_launches = executable.replays()
         try:
@@ -89,6 +83,8 @@ class Program:
             raise devices.TorchOutOfMemoryError(*error.args) from None
         self._report.graph_launches += executable.replays() - graph_launches
         self._report.split_ops += executable.split_ops()
+        self._report.streamed_bytes += executable.streamed_bytes()
+        held_bytes = executable.held_bytes() + (weight_bytes if self._tenant is None else 0)
         self._report.peak_bytes = max(self._report.peak_bytes, held_bytes)
 
     def _note_overflow(self, mended: bool) -> None:
@@ -116,16 +112,15 @@ class Programs:
         self.hardware = self.engine_device.description()
         self.policy = policy
         self.report = report
-        self._programs: OrderedDict[tuple[bytes, int | None], Program] = OrderedDict()
+        self._programs: OrderedDict[bytes, Program] = OrderedDict()
         self._kernel_count = 0
         self._lock = threading.Lock()
 
-    def get(self, graph: _core.Graph, outputs: Sequence[TensorSpec], reads_float16: bool, weight_bytes: int) -> Program:
-        limit = None if self.policy.budget_bytes is None else self.policy.budget_bytes - weight_bytes
-        key = (graph.key(), limit)
+    def get(self, graph: _core.Graph, outputs: Sequence[TensorSpec], reads_float16: bool) -> Program:
+        key = graph.key()
         with self._lock:
             if key not in self._programs:
-                program = Program(self, graph, outputs, self.policy.guards_overflow and reads_float16, limit)
+                program = Program(self, graph, outputs, guarded=self.policy.guards_overflow and reads_float16)
                 self._programs[key] = program
                 self._kernel_count += program.kernels.total()
                 self.report.plans += 1

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from headrace.sizes import format_bytes
 
 _COUNTS = ("calls", "captures", "replays", "plans", "native_ops", "plain_calls")
+_WEIGHTS = ("device_weight_bytes", "host_weight_bytes", "pinned_bytes", "streamed_bytes")
 _TABLES = ("fallback_ops", "kernels", "notes")
 
 
@@ -33,7 +34,15 @@ class Report:
     split_ops: int = 0
     """Ops computed strip by strip to keep the budget, over all calls."""
     peak_bytes: int = 0
-    """The most that one plan held: working memory, and on a GPU the weights too."""
+    """The most that one plan held: working memory, and on a GPU the weights too, under a budget every model's."""
+    device_weight_bytes: int = 0
+    """Under a budget on a GPU, the weights that are there now."""
+    host_weight_bytes: int = 0
+    """And those that wait on the host."""
+    pinned_bytes: int = 0
+    """Host memory held for weights, with what is kept for those that are back on the GPU."""
+    streamed_bytes: int = 0
+    """Weights fetched from the host while kernels ran, over all calls."""
     fallback_ops: Counter[str] = field(default_factory=Counter)
     """Functions that PyTorch ran between native regions, and how often."""
     kernels: Counter[str] = field(default_factory=Counter)
@@ -47,7 +56,7 @@ class Report:
     def total(cls, models: Mapping[str, "Report"]) -> "Report":
         total = cls()
         for part in models.values():
-            for name in (*_COUNTS, *_TABLES, "graph_launches", "split_ops"):
+            for name in (*_COUNTS, *_TABLES, *_WEIGHTS, "graph_launches", "split_ops"):
                 setattr(total, name, getattr(total, name) + getattr(part, name))
             total.peak_bytes = max(total.peak_bytes, part.peak_bytes)
         total.backend = ", ".join(sorted({part.backend for part in models.values()} - {""}))
@@ -66,6 +75,10 @@ class Report:
         lines = [f"Headrace on {self.hardware or self.backend or 'no device yet'}"]
         lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
         for name, part in (self.models or {"model": self}).items():
+            if part.device_weight_bytes or part.host_weight_bytes:
+                device, host, pinned, streamed = (format_bytes(getattr(part, count)) for count in _WEIGHTS)
+                lines.append(f"{name}: {device} of weights on the GPU and {host} on the host, with {pinned} pinned")
+                lines += [f"{name}: {streamed} of weights were streamed"] if part.streamed_bytes else []
             if part.split_ops:
                 lines.append(f"{name}: {part.split_ops} ops were split to keep the memory budget")
             lines += [f"{name}: {op} ran in PyTorch ({count}x)" for op, count in part.fallback_ops.most_common()]

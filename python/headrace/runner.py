@@ -1,7 +1,6 @@
 """Runs the calls of one accelerated model: replayed where that is safe, else traced, else plain."""
 
 import contextlib
-import itertools
 import threading
 import warnings
 import weakref
@@ -19,6 +18,7 @@ from headrace.capture.recorder import DRAWS_RANDOM_NUMBERS, Recorder
 from headrace.capture.tape import StaleTapeError, Tape
 from headrace.capture.tracer import CannotTraceError, Tracer, is_tracing
 from headrace.errors import DeviceError, Error, HeadraceWarning
+from headrace.hosts import home_device
 from headrace.programs import Policy, Programs
 from headrace.reporting import Report
 
@@ -61,6 +61,7 @@ class Runner:
     def __init__(self, model: torch.nn.Module, policy: Policy, replay: bool, report: Report) -> None:
         self.report = report
         self.paused = 0
+        self.tenancy = policy.tenancy
         self._model = model
         self._policy = policy
         self._replay = replay
@@ -107,6 +108,8 @@ class Runner:
         del guess
         if torch.is_grad_enabled() and (state.needs_grad or call.needs_grad):
             return self._run_plain("it needs gradients (call it under torch.no_grad())", function, args, kwargs)
+        if self.tenancy and self.tenancy.follow(state, programs.device):
+            state = fingerprint.snapshot_model(self._model)
 
         key = (state.digest, call.digest)
         tape = self._find_tape(key)
@@ -212,12 +215,6 @@ class Runner:
         self.report.captures += 1
         if recorder.obstacle is not None:
             self.report.notes[f"not replayed: {recorder.obstacle}"] += 1
-
-
-def home_device(model: torch.nn.Module) -> torch.device:
-    """Where the model's weights are. Offloaded weights that are nowhere at present count as on the CPU."""
-    tensor = next(itertools.chain(model.parameters(), model.buffers()), None)
-    return torch.device("cpu") if tensor is None or tensor.is_meta else tensor.device
 
 
 def _share_a_tensor(state: Snapshot, call: Snapshot) -> bool:

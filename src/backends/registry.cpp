@@ -12,6 +12,7 @@
 #endif
 #ifdef HEADRACE_WITH_CUDA
 #include "backends/cuda/cuda_backend.h"
+#include "backends/cuda/pager.h"
 #endif
 
 namespace headrace {
@@ -30,17 +31,18 @@ DeviceId parse(const std::string& name) {
   return {name.substr(0, colon), index};
 }
 
-std::unique_ptr<Backend> open_backend(const DeviceId& id) {
+std::shared_ptr<Device> make_device(const DeviceId& id) {
   if (id.first == "cpu") {
 #ifdef HEADRACE_WITH_CPU
-    return make_cpu_backend();
+    return std::make_shared<Device>(make_cpu_backend());
 #else
     throw DeviceError("This build of Headrace has no CPU back end. Build it with HEADRACE_CPU=ON.");
 #endif
   }
   if (id.first == "cuda") {
 #ifdef HEADRACE_WITH_CUDA
-    return make_cuda_backend(id.second);
+    std::unique_ptr<Backend> backend = make_cuda_backend(id.second);  // First, as it names a missing driver.
+    return std::make_shared<Device>(std::move(backend), make_cuda_pager(id.second));
 #else
     throw DeviceError("This build of Headrace has no CUDA back end. Build it again with nvcc on the PATH.");
 #endif
@@ -57,7 +59,7 @@ std::shared_ptr<Device> open_device(const std::string& name) {
   const DeviceId id = parse(name);
   const std::scoped_lock lock(mutex);
   std::shared_ptr<Device>& device = devices[id];
-  if (!device) device = std::make_shared<Device>(open_backend(id));
+  if (!device) device = make_device(id);
   return device;
 }
 

@@ -20,7 +20,9 @@ class PlanChecker {
     }
     for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
       const Buffer::Kind kind = plan.buffers[id].kind;
-      if (kind != Buffer::Kind::kScratch && kind != Buffer::Kind::kOutput) written_bytes_[id] = plan.buffers[id].bytes;
+      if (kind == Buffer::Kind::kNumbers || kind == Buffer::Kind::kWeight || kind == Buffer::Kind::kInput) {
+        written_bytes_[id] = plan.buffers[id].bytes;
+      }
       if (kind == Buffer::Kind::kNumbers) occupy(id);
     }
   }
@@ -28,8 +30,10 @@ class PlanChecker {
   void run() {
     for (; now_ < std::ssize(plan_.steps); ++now_) {
       std::erase_if(live_, [&](BufferId id) { return last_read_[id] < now_; });
+      check_fetches();
       check_step(plan_.steps[now_]);
     }
+    expect(awaited_ == plan_.fetches.size(), "a fetch is out of order or never awaited");
     for (size_t id = 0; id < plan_.buffers.size(); ++id) {
       const Buffer& buffer = plan_.buffers[id];
       expect(buffer.kind != Buffer::Kind::kOutput || written_bytes_[id] == buffer.bytes, "an output is not filled");
@@ -44,6 +48,22 @@ class PlanChecker {
         "Headrace made a bad plan and did not run it: at step {} ({}), {}. Please report this; headrace.restore() "
         "makes the model run plain.",
         now_, step, problem));
+  }
+
+  // A target is taken from the start of its copy, and holds its weights only after the wait.
+  void check_fetches() {
+    for (; started_ < plan_.fetches.size() && plan_.fetches[started_].start_step == now_; ++started_) {
+      const Fetch& fetch = plan_.fetches[started_];
+      expect(plan_.buffers.at(fetch.source).kind == Buffer::Kind::kWeight &&
+                 plan_.buffers.at(fetch.target).kind == Buffer::Kind::kFetched,
+             "a fetch does not copy weights into the arena");
+      expect(last_read_[fetch.target] >= fetch.wait_step, "a fetch outlasts its buffer");
+      occupy(fetch.target);
+    }
+    for (; awaited_ < started_ && plan_.fetches[awaited_].wait_step == now_; ++awaited_) {
+      const BufferId target = plan_.fetches[awaited_].target;
+      written_bytes_[target] = plan_.buffers[target].bytes;
+    }
   }
 
   void check_view(const View& view) const {
@@ -126,6 +146,7 @@ class PlanChecker {
   std::vector<int64_t> written_bytes_;
   std::vector<BufferId> live_;
   int64_t now_ = 0;
+  size_t started_ = 0, awaited_ = 0;
 };
 
 }  // namespace

@@ -76,6 +76,20 @@ std::vector<BufferId> work_in_place(const Plan& plan, std::vector<Slot>& slots) 
   return slot_of;
 }
 
+int64_t lowest_free_offset(const std::vector<Slot>& by_offset, const Slot& slot) {
+  int64_t offset_bytes = 0;
+  for (const Slot& other : by_offset) {
+    if (other.last_step < slot.first_step || slot.last_step < other.first_step) continue;
+    if (offset_bytes + slot.bytes <= other.offset_bytes) break;
+    offset_bytes = std::max(offset_bytes, other.offset_bytes + other.bytes);
+  }
+  return offset_bytes;
+}
+
+void insert_by_offset(std::vector<Slot>& by_offset, const Slot& slot) {
+  by_offset.insert(std::ranges::upper_bound(by_offset, slot.offset_bytes, {}, &Slot::offset_bytes), slot);
+}
+
 // Largest first, each at the lowest offset that is free for its whole life.
 int64_t pack(std::vector<Slot>& slots) {
   std::vector<Slot*> waiting;
@@ -86,12 +100,8 @@ int64_t pack(std::vector<Slot>& slots) {
   std::vector<Slot> by_offset;
   int64_t total_bytes = 0;
   for (Slot* slot : waiting) {
-    for (const Slot& other : by_offset) {
-      if (other.last_step < slot->first_step || slot->last_step < other.first_step) continue;
-      if (slot->offset_bytes + slot->bytes <= other.offset_bytes) break;
-      slot->offset_bytes = std::max(slot->offset_bytes, other.offset_bytes + other.bytes);
-    }
-    by_offset.insert(std::ranges::upper_bound(by_offset, slot->offset_bytes, {}, &Slot::offset_bytes), *slot);
+    slot->offset_bytes = lowest_free_offset(by_offset, *slot);
+    insert_by_offset(by_offset, *slot);
     total_bytes = std::max(total_bytes, slot->offset_bytes + slot->bytes);
   }
   return total_bytes;
@@ -104,6 +114,32 @@ void assign_offsets(Plan& plan) {
   const std::vector<BufferId> slot_of = work_in_place(plan, slots);
   plan.arena_bytes = pack(slots);
   for (size_t i = 0; i < plan.buffers.size(); ++i) plan.buffers[i].offset_bytes = slots[slot_of[i]].offset_bytes;
+}
+
+void schedule_fetches(Plan& plan, int64_t arena_bytes) {
+  if (plan.fetches.empty()) return;
+  std::vector<Slot> slots = one_slot_each(plan);
+  std::vector<Slot> by_offset;
+  for (size_t i = 0; i < slots.size(); ++i) {
+    slots[i].offset_bytes = plan.buffers[i].offset_bytes;
+    if (slots[i].bytes > 0 && plan.buffers[i].kind != Buffer::Kind::kFetched) insert_by_offset(by_offset, slots[i]);
+  }
+  int64_t earliest = 0;
+  for (Fetch& fetch : plan.fetches) {
+    Slot& slot = slots[fetch.target];
+    for (int64_t latest = fetch.wait_step; earliest < latest;) {
+      slot.first_step = std::midpoint(earliest, latest);
+      if (lowest_free_offset(by_offset, slot) + slot.bytes <= std::max(arena_bytes, plan.arena_bytes)) {
+        latest = slot.first_step;
+      } else {
+        earliest = slot.first_step + 1;
+      }
+    }
+    fetch.start_step = slot.first_step = earliest;
+    plan.buffers[fetch.target].offset_bytes = slot.offset_bytes = lowest_free_offset(by_offset, slot);
+    insert_by_offset(by_offset, slot);
+    plan.arena_bytes = std::max(plan.arena_bytes, slot.offset_bytes + slot.bytes);
+  }
 }
 
 }  // namespace headrace

@@ -16,6 +16,7 @@ struct Buffer {
   enum class Kind : uint8_t {
     kScratch,  // In the arena, from the first step that touches it to the last.
     kNumbers,  // In the arena, filled before the first step, a slot for each Number.
+    kFetched,  // In the arena, a copy of some weights, from the start of its fetch to its last read.
     kWeight,   // The caller's: a stable input.
     kInput,    // The caller's, and elsewhere on each call.
     kOutput,   // Likewise.
@@ -25,7 +26,7 @@ struct Buffer {
   int64_t index = 0;         // Of the input or output.
   int64_t offset_bytes = 0;  // In the arena.
 
-  bool in_arena() const { return kind == Kind::kScratch || kind == Kind::kNumbers; }
+  bool in_arena() const { return kind == Kind::kScratch || kind == Kind::kNumbers || kind == Kind::kFetched; }
   bool moves_between_calls() const { return kind == Kind::kInput || kind == Kind::kOutput; }
 };
 
@@ -42,9 +43,19 @@ struct Step {
   BufferId scratch = kNoBuffer;
 };
 
+// A copy of weights into the arena, which runs beside the kernels. Before a step, starts come first and then waits.
+struct Fetch {
+  BufferId source = kNoBuffer;
+  int64_t source_offset_bytes = 0;  // The copy also covers that weight's neighbours.
+  BufferId target = kNoBuffer;
+  int64_t start_step = 0;  // It starts when all the steps before this one have finished.
+  int64_t wait_step = 0;   // This step, and those after it, wait for it.
+};
+
 struct Plan {
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
+  std::vector<Fetch> fetches;  // In the order both of their starts and of their waits.
   std::vector<DType> number_dtypes;
   int64_t input_count = 0;
   int64_t output_count = 0;
@@ -60,6 +71,9 @@ Plan make_plan(const Graph& graph, const Capabilities& capabilities);
 void add_scratch(Plan& plan, size_t step, int64_t bytes);
 // Gives every buffer in the arena an offset, reusing memory and working in place, and sets arena_bytes.
 void assign_offsets(Plan& plan);
+// Puts the targets of fetches in the gaps between the other buffers, and starts each fetch as early as an arena of
+// `arena_bytes` allows. The arena grows past that only for one that fits nowhere.
+void schedule_fetches(Plan& plan, int64_t arena_bytes);
 
 // Works out lifetimes afresh and throws InternalError on any overlap, misalignment, overrun, broken op contract or read
 // of memory that nothing wrote. A bad plan would corrupt results silently.

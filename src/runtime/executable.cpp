@@ -8,7 +8,8 @@
 
 #include "core/error.h"
 #include "passes/passes.h"
-#include "plan/plan.h"
+#include "runtime/fetcher.h"
+#include "runtime/residency.h"
 #include "split/split.h"
 
 namespace headrace {
@@ -16,6 +17,8 @@ namespace {
 
 // Shorter stretches are launched as quickly one by one.
 constexpr size_t kLeastStepsInRecording = 4;
+// Queries, keys and values still go together.
+constexpr int64_t kMostStreamedLinears = 4;
 
 template <class T>
 void store(const Scalar& number, std::byte* slot) {
@@ -34,9 +37,14 @@ std::string describe_operands(const Step& step) {
 
 }  // namespace
 
-Executable::Executable(std::shared_ptr<Device> device, Graph graph, std::optional<int64_t> arena_limit_bytes)
+Executable::Executable(std::shared_ptr<Device> device, Graph graph, std::optional<int64_t> arena_limit_bytes,
+                       Weights weights)
     : device_(std::move(device)), arena_limit_bytes_(arena_limit_bytes) {
-  graph = run_passes(std::move(graph), device_->backend().capabilities());
+  Capabilities capabilities = device_->backend().capabilities();
+  if (weights == Weights::kStreamed) {
+    capabilities.max_grouped_linears = std::min(capabilities.max_grouped_linears, kMostStreamedLinears);
+  }
+  graph = run_passes(std::move(graph), capabilities);
   prepare(graph);
   if (arena_limit_bytes && plan_->arena_bytes > *arena_limit_bytes) {
     const SplitGraph split = split_to_fit(graph, plan_->arena_bytes, *arena_limit_bytes, [&](const Graph& candidate) {
@@ -77,8 +85,15 @@ Executable::~Executable() {
   const std::scoped_lock lock(device_->mutex_);
   segments_.clear();
   kernels_.clear();
-  if (claimed_) device_->drop_claim(plan_->arena_bytes);
+  if (claimed_bytes_) device_->drop_claim(*claimed_bytes_);
 }
+
+void Executable::keep_within(std::shared_ptr<Tenant> tenant) {
+  residency_ = std::make_unique<Residency>(std::move(tenant), *plan_);
+  arena_limit_bytes_.reset();
+}
+
+int64_t Executable::held_bytes() const { return residency_ ? residency_->held_bytes() : arena_bytes(); }
 
 int64_t Executable::arena_bytes() const { return plan_->arena_bytes; }
 
@@ -93,15 +108,31 @@ void Executable::cut_segments() {
   const auto moves = [&](const std::optional<View>& view) {
     return view && plan_->buffers[view->buffer].moves_between_calls();
   };
+  std::vector<bool> meets_fetch(plan_->steps.size());
+  for (const Fetch& fetch : plan_->fetches) meets_fetch[fetch.start_step] = meets_fetch[fetch.wait_step] = true;
+  segments_.clear();
   for (size_t i = 0; i < plan_->steps.size(); ++i) {
     const Step& step = plan_->steps[i];
     const bool recordable = plan_->worth_recording && !plan_->buffers[step.result.buffer].moves_between_calls() &&
                             std::ranges::none_of(step.operands, moves);
-    if (segments_.empty() || segments_.back().recordable != recordable)
+    if (segments_.empty() || segments_.back().recordable != recordable || meets_fetch[i])
       segments_.push_back({i, i, recordable, nullptr});
     ++segments_.back().end;
   }
   for (Segment& segment : segments_) segment.recordable &= segment.end - segment.begin >= kLeastStepsInRecording;
+}
+
+void Executable::settle(const RunArguments& arguments) {
+  residency_->settle(arguments.inputs);
+  if (residency_->streamed() == streamed_) return;
+  streamed_ = residency_->streamed();
+  streamed_bytes_ = streamed_->streamed_bytes;
+  *plan_ = streamed_->plan;
+  cut_segments();
+  addresses_.resize(plan_->buffers.size());
+  runs_at_these_addresses_ = 0;
+  if (claimed_bytes_) device_->drop_claim(*claimed_bytes_);
+  claimed_bytes_.reset();
 }
 
 void Executable::bind(const RunArguments& arguments) {
@@ -117,8 +148,10 @@ void Executable::bind(const RunArguments& arguments) {
         "use a smaller size or batch.",
         plan_->arena_bytes, *arena_limit_bytes_));
   }
-  if (!claimed_) device_->claim(plan_->arena_bytes);
-  claimed_ = true;
+  if (residency_) settle(arguments);
+  device_->grow_arena(plan_->arena_bytes);
+  if (!claimed_bytes_) device_->claim(plan_->arena_bytes);
+  claimed_bytes_ = plan_->arena_bytes;
   std::byte* const arena = device_->arena_->base();
   bool moved = false;
   for (size_t i = 0; i < addresses_.size(); ++i) {
@@ -166,24 +199,30 @@ void Executable::launch(size_t step_index, Queue queue) const {
       {queue, operands, address(step.result), step.scratch == kNoBuffer ? nullptr : addresses_[step.scratch]});
 }
 
+bool Executable::run_segment(Segment& segment, const RunArguments& arguments) {
+  // Recording waits for the second run, since many plans and addresses are used only once.
+  if (segment.recordable && !segment.recording && runs_at_these_addresses_ > 0) {
+    segment.recording = device_->backend().record([&](Queue queue) {
+      for (size_t step = segment.begin; step < segment.end; ++step) launch(step, queue);
+    });
+  }
+  if (segment.recording) {
+    segment.recording->replay(arguments.queue);
+    return true;
+  }
+  for (size_t step = segment.begin; step < segment.end; ++step) {
+    if (arguments.poll) arguments.poll();
+    launch(step, arguments.queue);
+  }
+  return false;
+}
+
 void Executable::run_segments(const RunArguments& arguments) {
+  Fetcher fetcher(*plan_, addresses_, device_->pager(), arguments.queue);
   bool replayed = false;
   for (Segment& segment : segments_) {
-    // Recording waits for the second run, since many plans and addresses are used only once.
-    if (segment.recordable && !segment.recording && runs_at_these_addresses_ > 0) {
-      segment.recording = device_->backend().record([&](Queue queue) {
-        for (size_t step = segment.begin; step < segment.end; ++step) launch(step, queue);
-      });
-    }
-    if (segment.recording) {
-      segment.recording->replay(arguments.queue);
-      replayed = true;
-      continue;
-    }
-    for (size_t step = segment.begin; step < segment.end; ++step) {
-      if (arguments.poll) arguments.poll();
-      launch(step, arguments.queue);
-    }
+    fetcher.reach(segment.begin);
+    replayed = run_segment(segment, arguments) || replayed;
   }
   ++runs_at_these_addresses_;
   replays_ += replayed ? 1 : 0;
@@ -212,7 +251,9 @@ std::vector<StepTime> Executable::profile(const RunArguments& arguments, int rep
   Backend& backend = device_->backend();
   std::vector<StepTime> times;
   with_device(arguments, [&] {
+    Fetcher fetcher(*plan_, addresses_, device_->pager(), arguments.queue);
     for (size_t step = 0; step < kernels_.size(); ++step) {
+      fetcher.reach(step);
       const auto launch_all = [&](Queue queue) {
         for (int i = 0; i < repeats; ++i) launch(step, queue);
       };

@@ -10,6 +10,9 @@
 namespace headrace {
 
 struct Plan;
+struct StreamedPlan;
+struct Tenant;
+class Residency;
 
 using Scalar = std::variant<int64_t, double>;
 
@@ -28,14 +31,21 @@ struct StepTime {
   double seconds = 0;
 };
 
+// A step needs all its weights at once, so a plan that will stream them groups fewer in one.
+enum class Weights : uint8_t { kResident, kStreamed };
+
 class Executable {
  public:
   // Splits ops as far as it must to stay within the limit. If no split does, arena_bytes() is the least limit that
   // would do, and a run throws OutOfMemoryError before any work.
-  Executable(std::shared_ptr<Device> device, Graph graph, std::optional<int64_t> arena_limit_bytes = {});
+  Executable(std::shared_ptr<Device> device, Graph graph, std::optional<int64_t> arena_limit_bytes = {},
+             Weights weights = Weights::kResident);
   ~Executable();
   Executable(const Executable&) = delete;
   Executable& operator=(const Executable&) = delete;
+
+  // From now on the tenant's budget, in place of the limit, makes room for each run or refuses it.
+  void keep_within(std::shared_ptr<Tenant> tenant);
 
   // Queues the work. Safe to call from several threads; runs on one device take turns.
   void run(const RunArguments& arguments);
@@ -48,12 +58,16 @@ class Executable {
   int64_t arena_bytes() const;
   // How many ops are computed strip by strip to keep the limit.
   int64_t split_ops() const { return split_ops_; }
+  // What the last run held against its budget, and what it fetched from the host.
+  int64_t held_bytes() const;
+  int64_t streamed_bytes() const { return streamed_bytes_; }
   // How many runs have replayed a recording.
   int64_t replays() const { return replays_; }
   const Plan& plan() const { return *plan_; }
 
  private:
-  // Consecutive steps that are either all launched one by one or recorded together.
+  // Consecutive steps that are either all launched one by one or recorded together. Fetches start, and are
+  // awaited, only between segments.
   struct Segment {
     size_t begin = 0, end = 0;
     bool recordable = false;
@@ -65,9 +79,12 @@ class Executable {
   void cut_segments();
   // Runs `work` with the device to itself, its buffers bound and its numbers uploaded.
   void with_device(const RunArguments& arguments, const std::function<void()>& work);
+  void settle(const RunArguments& arguments);
   void bind(const RunArguments& arguments);
   void upload_numbers(const RunArguments& arguments);
   void launch(size_t step, Queue queue) const;
+  // True if it was replayed.
+  bool run_segment(Segment& segment, const RunArguments& arguments);
   void run_segments(const RunArguments& arguments);
 
   std::shared_ptr<Device> device_;
@@ -77,7 +94,10 @@ class Executable {
   std::vector<std::unique_ptr<Kernel>> kernels_;
   std::vector<Segment> segments_;
   std::vector<std::byte*> addresses_;  // Of each buffer, in the current run.
-  bool claimed_ = false;
+  std::unique_ptr<Residency> residency_;
+  std::shared_ptr<const StreamedPlan> streamed_;  // What `plan_` was last set from.
+  int64_t streamed_bytes_ = 0;
+  std::optional<int64_t> claimed_bytes_;
   bool checks_indices_ = false;
   int64_t runs_at_these_addresses_ = 0;
   int64_t replays_ = 0;

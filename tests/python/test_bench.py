@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import headrace
-from headrace.bench import capped, experiments, rows, runner
+from headrace.bench import capped, experiments, rows, runner, streaming
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.video import WAN, WAN_VAE
 from headrace.bench.workloads import SD15, SDXL, VAE, Decode, Denoise
@@ -37,6 +37,7 @@ TINY_EXPERIMENTS = {
     experiments.steady_call: (TINY_VAE, SIZE, 2),
     capped.against_plain: (TINY_VAE, (256, 256), 20 << 20),
     capped.against_whole: (TINY_VAE, (256, 256), 20 << 20),
+    streaming.streamed_step: (SD15, SIZE, 2**30, 1),
     experiments.first_call: (TINY_UNET, SIZE),
     experiments.unseen_sizes: (TINY_UNET, SIZE, [(40, 72)]),
     experiments.size_sweep: (TINY_UNET, TINY_VAE, [SIZE, (40, 72)]),
@@ -108,6 +109,8 @@ def test_a_fallback_or_a_plain_run_is_not_timed():
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("row", rows.ROWS, ids=lambda row: row.name)
 def test_each_row_measures_what_its_targets_read(row, device):
+    if row.experiments[0].func is streaming.streamed_step and (device == "cpu" or "PYTEST_XDIST_WORKER" in os.environ):
+        pytest.skip("weights are streamed only to a GPU, which the experiment fills")
     # Only a GPU has a graphed side.
     measured = {"graphed_ms": 1.0} if device == "cpu" else {}
     for experiment in row.experiments:

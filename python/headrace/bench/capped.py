@@ -22,7 +22,7 @@ _DRIVER_BYTES = 96 << 20
 
 
 @contextmanager
-def _card_with_only(free_bytes: int, device: torch.device) -> Iterator[None]:
+def card_with_only(free_bytes: int, device: torch.device) -> Iterator[None]:
     torch.cuda.empty_cache()
     taken_bytes = torch.cuda.mem_get_info(device)[0] - free_bytes if device.type == "cuda" else 0
     ballast = torch.empty(max(taken_bytes, 0), dtype=torch.uint8, device=device)
@@ -41,7 +41,7 @@ def _run_capped(
 ) -> tuple[Tensor, Measurements]:
     weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
     headrace.accelerate(model, device=str(device), memory_budget=budget_bytes)
-    with _card_with_only(budget_bytes - weight_bytes + result_bytes + _DRIVER_BYTES, device):
+    with card_with_only(budget_bytes - weight_bytes + result_bytes + _DRIVER_BYTES, device):
         milliseconds = _warm_ms(workload, model, inputs, device)
         result = workload.call(model, inputs)
     require_native(model)

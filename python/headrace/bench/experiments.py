@@ -40,7 +40,7 @@ def _graphed(call: Call) -> Call:
     return replay
 
 
-def _median_ms(calls: Mapping[str, Call], repeats: int, device: torch.device) -> Measurements:
+def median_ms(calls: Mapping[str, Call], repeats: int, device: torch.device) -> Measurements:
     """The sides take turns, so that a change in the machine's load falls on all alike."""
     rounds = [[timed(call, device)[1] for call in calls.values()] for _ in range(repeats)]
     return {
@@ -83,7 +83,7 @@ def steady_call(workload: Workload, size: Size, repeats: int, device: torch.devi
         calls["graphed"] = _graphed(calls["plain"])
     measured |= {f"{side}_error": reference.check(side, call()) for side, call in calls.items()}
     require_native(model)
-    return measured | {"error_limit": reference.limit} | _median_ms(calls, repeats, device)
+    return measured | {"error_limit": reference.limit} | median_ms(calls, repeats, device)
 
 
 def first_call(workload: Workload, size: Size, side: str, device: torch.device) -> Measurements:
@@ -105,13 +105,13 @@ def unseen_sizes(workload: Workload, warm_size: Size, sizes: Sequence[Size], dev
     """How much longer the first call at a new size takes than later ones: the worst of `sizes`."""
 
     def extra_ms(model: nn.Module) -> tuple[float, list[tuple[Inputs, Tensor]]]:
-        _median_ms({"warm": partial(workload.call, model, workload.inputs(warm_size, device))}, 3, device)
+        median_ms({"warm": partial(workload.call, model, workload.inputs(warm_size, device))}, 3, device)
         extras, results = [], []
         for size in sizes:
             inputs = workload.inputs(size, device)
             call = partial(workload.call, model, inputs)
             result, seconds = timed(call, device)
-            extras.append(1e3 * seconds - _median_ms({"later": call}, _LATER_STEPS, device)["later_ms"])
+            extras.append(1e3 * seconds - median_ms({"later": call}, _LATER_STEPS, device)["later_ms"])
             results.append((inputs, result))
         return max(extras), results
 
@@ -123,7 +123,7 @@ def unseen_sizes(workload: Workload, warm_size: Size, sizes: Sequence[Size], dev
     return {"plain_ms": plain_ms, "headrace_ms": headrace_ms} | _check_afterwards(workload, model, results)
 
 
-def _used_mib(device: torch.device) -> float:
+def used_mib(device: torch.device) -> float:
     """Memory in use as the driver or the kernel counts it, so including every allocator's cache."""
     if device.type == "cpu":
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
@@ -142,14 +142,14 @@ def size_sweep(unet: Workload, vae: Workload, sizes: Sequence[Size], side: str, 
         for model in models.values():
             headrace.accelerate(model, device=str(device))
 
-    measured = {f"{side}_loaded_mib": _used_mib(device)}
+    measured = {f"{side}_loaded_mib": used_mib(device)}
     last_results = {}
     for round_name in ("first", "second"):
         peak_mib = 0.0
         for size in sizes:
             for name in ["unet"] * _STEPS_PER_PICTURE + ["vae"]:
                 result = workloads[name].call(models[name], workloads[name].inputs(size, device))
-                peak_mib = max(peak_mib, _used_mib(device))
+                peak_mib = max(peak_mib, used_mib(device))
                 last_results[name] = result.cpu()
                 del result
                 if not last_results[name].isfinite().all():

@@ -9,8 +9,9 @@ import torch
 
 from headrace.bench import capped
 from headrace.bench.experiments import Measurements, first_call, size_sweep, steady_call, unseen_sizes
+from headrace.bench.streaming import streamed_step
 from headrace.bench.video import WAN, WAN_VAE
-from headrace.bench.workloads import SD15, SDXL, VAE
+from headrace.bench.workloads import SD15, SDXL, VAE, Size, Workload
 
 Experiment = Callable[[torch.device], Measurements]
 
@@ -71,6 +72,33 @@ def _activation_memory(bound: float) -> Target:
 
 def _sweep_peak_mib(measured: Measurements, side: str) -> float:
     return max(measured[f"{side}_first_mib"], measured[f"{side}_second_mib"])
+
+
+def _streamed(name: str, workload: Workload, size: Size, budget_gib: int) -> Row:
+    return Row(
+        name,
+        "cuda",
+        (partial(streamed_step, workload, size, budget_gib * 2**30, 5),),
+        (
+            Target(
+                f"step in {budget_gib} GiB, against the uncapped step or the link",
+                lambda m: m["headrace_ms"] / m["floor_ms"],
+                "x",
+                "at most",
+                1.25,
+                "uncapped {uncapped_ms:.1f}, floor {floor_ms:.1f}, group offload {group_offload_ms:.1f}, "
+                "Headrace {headrace_ms:.1f} ms",
+            ),
+            Target(
+                "memory held, against the budget",
+                lambda m: m["headrace_mib"] / m["budget_mib"],
+                "x",
+                "at most",
+                1,
+                "Headrace {headrace_mib:.0f} MiB, streaming {streamed_mib:.0f} MiB a step at {link_gb_per_s:.0f} GB/s",
+            ),
+        ),
+    )
 
 
 ROWS = (
@@ -169,6 +197,7 @@ ROWS = (
             ),
         ),
     ),
+    _streamed("sdxl-streamed", SDXL, (1024, 1024), 3),
     Row(
         "wan-vae",
         "cuda",
@@ -181,6 +210,7 @@ ROWS = (
         (partial(steady_call, WAN, (1280, 704), 5),),
         (_speed_up("step at 1280x704x33", "plain", 1, _GPU_TIMES),),
     ),
+    _streamed("wan-streamed", WAN, (1280, 704), 4),
     Row(
         "cpu-sd15",
         "cpu",

@@ -106,7 +106,7 @@ class Region:
         graph = self.graph.with_outputs([(root.value, root.strides) for root in roots])
         reads_float16 = any(lazy.dtype == torch.float16 for lazy in self._inputs.values())
         specs = [(root.shape, root.strides, root.dtype) for root in roots]
-        program = self._programs.get(graph, specs, reads_float16, self._weight_bytes)
+        program = self._programs.get(graph, specs, reads_float16)
         step = NativeStep(program, self._input_slots, [], self._numbers, self._weight_bytes)
         outputs = program.run(self._input_addresses, self._numbers, self._weight_bytes)
         for root, output in zip(roots, outputs, strict=True):

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "backends/cpu/available_memory.h"
+#include "core/available_memory.h"
 #include "core/error.h"
 
 namespace headrace::cpu {

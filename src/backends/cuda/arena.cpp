@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "backends/cuda/virtual_memory.h"
 #include "core/error.h"
 
 namespace headrace::cuda {
@@ -31,13 +32,6 @@ MemoryInfo memory_info() {
       ceil_div(wanted_bytes, kMebibyte), device_index, (memory_info().free_bytes + held_bytes) / kMebibyte));
 }
 
-void check_driver(CUresult status, const char* what) {
-  if (status == CUDA_SUCCESS) return;
-  const char* cause = "unknown error";
-  HEADRACE_DRIVER_FUNCTION(cuGetErrorString)(status, &cause);
-  throw DeviceError(fmt::format("CUDA failed while {}: {}.", what, cause != nullptr ? cause : "unknown error"));
-}
-
 void wait_before_freeing() { check(cudaDeviceSynchronize(), "waiting for work that uses memory about to be freed"); }
 
 class MappedArena final : public Arena {
@@ -46,11 +40,7 @@ class MappedArena final : public Arena {
     properties_.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties_.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     properties_.location.id = device_index;
-    size_t page_bytes = 0;
-    check_driver(HEADRACE_DRIVER_FUNCTION(cuMemGetAllocationGranularity)(&page_bytes, &properties_,
-                                                                         CU_MEM_ALLOC_GRANULARITY_MINIMUM),
-                 "asking for the GPU's page size");
-    page_bytes_ = static_cast<int64_t>(page_bytes);
+    page_bytes_ = page_bytes_at(properties_.location);
     reserved_bytes_ = round_up(static_cast<int64_t>(memory_info().total_bytes), page_bytes_);
     check_driver(HEADRACE_DRIVER_FUNCTION(cuMemAddressReserve)(&base_, reserved_bytes_, 0, 0, 0),
                  "reserving addresses");
@@ -175,22 +165,11 @@ class AllocatedArena final : public Arena {
   int64_t size_bytes_ = 0;
 };
 
-bool can_map_pages(int device_index) {
-  CUdevice device = 0;
-  int supported = 0;
-  check_driver(HEADRACE_DRIVER_FUNCTION(cuDeviceGet)(&device, device_index), "finding the GPU");
-  check_driver(HEADRACE_DRIVER_FUNCTION(cuDeviceGetAttribute)(
-                   &supported, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, device),
-               "reading the GPU's attributes");
-  return supported != 0;
-}
-
 }  // namespace
 
 std::unique_ptr<Arena> make_device_arena(const Context& context, int device_index) {
   const Context::Scope scope(context);
-  // Forcing the oldest paths includes this one, so that a card that can map pages also tests it.
-  if (can_map_pages(device_index) && !forces_sm80()) return std::make_unique<MappedArena>(context, device_index);
+  if (can_map_pages(device_index)) return std::make_unique<MappedArena>(context, device_index);
   return std::make_unique<AllocatedArena>(context, device_index);
 }
 

@@ -1,4 +1,4 @@
-#include "backends/cpu/available_memory.h"
+#include "core/available_memory.h"
 
 #include <algorithm>
 #include <fstream>
@@ -7,7 +7,7 @@
 #include <sstream>
 #include <string>
 
-namespace headrace::cpu {
+namespace headrace {
 namespace {
 
 using std::filesystem::path;
@@ -59,11 +59,11 @@ int64_t left_in_groups(const path& root, const GroupFiles& files) {
 
 }  // namespace
 
-int64_t available_memory_bytes(const path& root) {
+int64_t available_memory_bytes(const path& root, Swap swap) {
   const std::optional<int64_t> free_kib = read_number(root / "proc/meminfo", "MemAvailable:");
-  const int64_t swap_kib = read_number(root / "proc/meminfo", "SwapFree:").value_or(0);
+  const int64_t swap_kib = swap == Swap::kIncluded ? read_number(root / "proc/meminfo", "SwapFree:").value_or(0) : 0;
   const int64_t machine_bytes = free_kib ? (*free_kib + swap_kib) * 1024 : kUnlimited;
   return std::min({machine_bytes, left_in_groups(root, kVersion1), left_in_groups(root, kVersion2)});
 }
 
-}  // namespace headrace::cpu
+}  // namespace headrace

@@ -1,0 +1,67 @@
+// Lets Python share a budget among models, and put their weights in its blocks.
+#include "runtime/budget.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+
+namespace headrace {
+namespace {
+
+using Bytes = nb::ndarray<nb::pytorch, uint8_t, nb::ndim<1>>;
+
+// The tensor keeps the block alive.
+Bytes view_of(const std::shared_ptr<Block>& block, int64_t offset_bytes, size_t bytes, int cuda_index) {
+  const nb::capsule owner(new std::shared_ptr<Block>(block),
+                          [](void* held) noexcept { delete static_cast<std::shared_ptr<Block>*>(held); });
+  return {block->pages->address() + offset_bytes,
+          {bytes},
+          owner,
+          {},
+          nb::dtype<uint8_t>(),
+          nb::device::cuda::value,
+          cuda_index};
+}
+
+std::vector<bool> holds(const Budget& budget, const std::vector<uintptr_t>& addresses) {
+  std::vector<bool> held;
+  held.reserve(addresses.size());
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch hands addresses over as integers.
+  for (const uintptr_t address : addresses) held.push_back(budget.find(reinterpret_cast<void*>(address)) != nullptr);
+  return held;
+}
+
+}  // namespace
+
+void bind_budget(nb::module_& module) {
+  nb::class_<BlockLayout>(module, "BlockLayout")
+      .def_ro("weights", &BlockLayout::weights)
+      .def_ro("offsets_bytes", &BlockLayout::offsets_bytes)
+      .def_ro("bytes", &BlockLayout::bytes);
+  nb::class_<WeightUsage>(module, "WeightUsage")
+      .def_ro("device_bytes", &WeightUsage::device_bytes)
+      .def_ro("host_bytes", &WeightUsage::host_bytes)
+      .def_ro("pinned_bytes", &WeightUsage::pinned_bytes);
+  nb::class_<Block>(module, "Block").def("view", view_of);
+
+  nb::class_<Tenant>(module, "Tenant")
+      .def("set_fixed_bytes", [](Tenant& self, int64_t bytes) { self.fixed_bytes = bytes; })
+      .def(
+          "allocate", [](const Tenant& self, int64_t bytes) { return self.budget->allocate(self, bytes); },
+          WithoutGil())
+      .def(
+          "usage", [](const Tenant& self) { return self.budget->usage(&self); }, WithoutGil());
+
+  nb::class_<Budget>(module, "Budget")
+      .def("add_tenant", &Budget::add_tenant, WithoutGil())
+      .def("lay_out", [](const Budget& self, const std::vector<int64_t>& sizes) { return self.lay_out(sizes); })
+      .def("require_space", &Budget::require_space, WithoutGil())
+      .def("holds", holds, WithoutGil());
+  module.def("make_budget", [](const std::shared_ptr<Device>& device, int64_t limit_bytes) {
+    return std::make_shared<Budget>(device, limit_bytes);
+  });
+}
+
+}  // namespace headrace

@@ -1,0 +1,175 @@
+"""One memory budget for several models. The engine keeps it; this puts their Parameters in memory that it can move."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from headrace import _core, devices, hosts
+from headrace.errors import DeviceError, OutOfMemoryError
+from headrace.reporting import Report
+
+# Weights that were replaced after `accelerate` are moved into blocks once they take this part of the budget.
+_LARGEST_FIXED_PART = 1 / 16
+
+
+class Budget:
+    """What one call of `accelerate` may hold on each device."""
+
+    def __init__(self, limit_bytes: int) -> None:
+        self.limit_bytes = limit_bytes
+        self._on_device: dict[torch.device, _core.Budget] = {}
+
+    def on(self, device: torch.device) -> _core.Budget:
+        if device not in self._on_device:
+            self._on_device.setdefault(device, _core.make_budget(devices.open_device(device), self.limit_bytes))
+        return self._on_device[device]
+
+    def admit(
+        self, models: Sequence[torch.nn.Module], destination: torch.device | None
+    ) -> dict[torch.nn.Module, "Tenancy"]:
+        """Loads the models that are on a GPU, or bound for one, unless it and the host together cannot hold them."""
+        tenancies = {model: Tenancy(self, model) for model in models}
+        bound_for: dict[torch.device, list[torch.nn.Module]] = {}
+        for model in tenancies:
+            if (device := destination or hosts.home_device(model)).type == "cuda":
+                # Where the engine cannot run, models run plain, with a warning.
+                with contextlib.suppress(DeviceError):
+                    self.on(device)
+                    bound_for.setdefault(device, []).append(model)
+        for device, arrivals in bound_for.items():
+            for model in arrivals:
+                tenancies[model].tenant(device).set_fixed_bytes(
+                    sum(it.nbytes for it in model.buffers() if _is_plain(it))
+                )
+            self._require_space(arrivals, device)
+        for device, arrivals in bound_for.items():
+            for model in arrivals:
+                tenancies[model].load(device, whole=destination is not None)
+        return tenancies
+
+    def _require_space(self, models: Iterable[torch.nn.Module], device: torch.device) -> None:
+        budget = self.on(device)
+        total_bytes = freed_bytes = 0
+        for weights in map(_movable_weights, models):
+            total_bytes += sum(layout.bytes for layout in budget.lay_out([weight.nbytes for weight in weights]))
+            # Weights mapped from a file are page cache, which counts as free already.
+            freed_bytes += sum(it.nbytes for it in weights if it.is_cpu and it.untyped_storage().resizable())
+        try:
+            budget.require_space(total_bytes, freed_bytes)
+        except OutOfMemoryError as error:
+            raise devices.TorchOutOfMemoryError(*error.args) from None
+
+
+class Tenancy:
+    """One model's part in a budget."""
+
+    def __init__(self, budget: Budget, model: torch.nn.Module) -> None:
+        self._budget = budget
+        self._model = model
+        self._tenants: dict[torch.device, _core.Tenant] = {}
+        self._counted_addresses: Sequence[int] = ()
+        self._lock = threading.RLock()
+
+    def tenant(self, device: torch.device) -> _core.Tenant:
+        with self._lock:
+            if device not in self._tenants:
+                self._tenants[device] = self._budget.on(device).add_tenant()
+            return self._tenants[device]
+
+    def describe_in(self, report: Report) -> None:
+        """Says where the weights are now."""
+        with self._lock:
+            usages = [tenant.usage() for device, tenant in self._tenants.items() if device.type != "cpu"]
+        report.device_weight_bytes = sum(usage.device_bytes for usage in usages)
+        report.host_weight_bytes = sum(usage.host_bytes for usage in usages)
+        report.pinned_bytes = sum(usage.pinned_bytes for usage in usages)
+
+    def _move_in(self, weights: list[torch.nn.Parameter], device: torch.device) -> None:
+        """A block at a time, so that neither the GPU nor the host ever holds the whole model twice."""
+        tenant = self.tenant(device)
+        for layout in self._budget.on(device).lay_out([weight.nbytes for weight in weights]):
+            try:
+                block = tenant.allocate(layout.bytes)
+            except OutOfMemoryError as error:
+                raise devices.TorchOutOfMemoryError(*error.args) from None
+            for index, offset_bytes in zip(layout.weights, layout.offsets_bytes, strict=True):
+                weight = weights[index]
+                _move(weight, block.view(offset_bytes, weight.nbytes, device.index).untyped_storage())
+        torch.cuda.empty_cache()
+
+    def load(self, device: torch.device, whole: bool) -> None:
+        """Puts in blocks the weights that are on this GPU, or brings the whole model there."""
+        self._move_in([it for it in _movable_weights(self._model) if whole or it.device == device], device)
+        if whole:
+            self._model.to(device)
+        self._count([*self._model.parameters(), *self._model.buffers()], device)
+
+    def follow(self, state: _core.Snapshot, device: torch.device) -> bool:
+        """Takes account of weights that were replaced since the last call. True if it has moved any."""
+        with self._lock:
+            if state.addresses == self._counted_addresses:
+                return False
+            self._counted_addresses = state.addresses
+            loose = {id(tensor): tensor.nbytes for tensor in self._count(state.tensors, device)}
+            largest_bytes = _LARGEST_FIXED_PART * self._budget.limit_bytes
+            if sum(loose.values()) <= largest_bytes:
+                return False
+            weights = [weight for weight in _movable_weights(self._model) if id(weight) in loose]
+            if (moving_bytes := sum(weight.nbytes for weight in weights)) <= largest_bytes:
+                return False
+            self.tenant(device).set_fixed_bytes(sum(loose.values()) - moving_bytes)
+            try:
+                self._move_in(weights, device)
+            finally:
+                self._count(state.tensors, device)
+            return True
+
+    def release(self) -> None:
+        """Gives the weights back to PyTorch. Those that the GPU has no room for stay as they are, and still work."""
+        for device in self._tenants:
+            weights = list(self._model.parameters())
+            with contextlib.suppress(torch.OutOfMemoryError):
+                for weight, held in zip(weights, self._holds(weights, device), strict=True):
+                    if held:
+                        _move(weight, torch.UntypedStorage(weight.nbytes, device=device))
+
+    def _holds(self, tensors: Sequence[torch.Tensor], device: torch.device) -> list[bool]:
+        return self._budget.on(device).holds([tensor.data_ptr() if _is_plain(tensor) else 0 for tensor in tensors])
+
+    def _count(self, tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        """Returns, and counts against the budget, the tensors on a GPU that are in no block."""
+        for other, tenant in self._tenants.items():
+            if other != device:
+                tenant.set_fixed_bytes(0)
+        if device.type == "cpu":
+            return []
+        tensors = [tensor for tensor in tensors if _is_plain(tensor) and tensor.device == device]
+        loose = [tensor for tensor, held in zip(tensors, self._holds(tensors, device), strict=True) if not held]
+        self.tenant(device).set_fixed_bytes(sum(tensor.nbytes for tensor in loose))
+        return loose
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested and not tensor.is_quantized
+    return ordinary and tensor.layout == torch.strided and not tensor.is_meta
+
+
+def _movable_weights(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """Not those on a GPU that are a part of some larger tensor, from which moving would cut them off."""
+    return [
+        weight
+        for weight in model.parameters()
+        if _is_plain(weight)
+        and weight.numel()
+        and (weight.is_cpu or weight.untyped_storage().nbytes() == weight.nbytes)
+    ]
+
+
+def _move(weight: torch.nn.Parameter, storage: torch.UntypedStorage) -> None:
+    """The Parameter stays the same object, with the strides that `.to()` would give it."""
+    with torch.inference_mode(weight.is_inference()), torch.no_grad():
+        strides = torch.empty_like(weight, device="meta").stride()
+        moved = torch.empty(0, dtype=weight.dtype, device=storage.device).set_(storage, 0, weight.shape, strides)
+        weight.data = moved.copy_(weight)

@@ -1,0 +1,158 @@
+#include "backends/cuda/pager.h"
+
+#include <algorithm>
+
+#include "backends/cuda/virtual_memory.h"
+#include "core/available_memory.h"
+#include "core/error.h"
+
+namespace headrace {
+namespace cuda {
+namespace {
+
+struct Locations {
+  CUmemLocation device, host;
+};
+
+class MappedPages final : public Pages {
+ public:
+  MappedPages(const Context& context, const Locations& locations, int64_t bytes, Place place)
+      : context_(context), locations_(locations), bytes_(bytes) {
+    addresses_.emplace(bytes, locations.device);
+    if (place == Place::kDevice) on_device_ = std::make_unique<PhysicalMemory>(bytes, locations.device);
+    addresses_->show(on_device_ ? *on_device_ : host_memory());
+  }
+
+  ~MappedPages() override {
+    const Context::Scope scope(context_);
+    ignore(cudaDeviceSynchronize());
+    addresses_.reset();
+    host_addresses_.reset();
+    on_device_.reset();
+    on_host_.reset();
+  }
+
+  MappedPages(const MappedPages&) = delete;
+  MappedPages& operator=(const MappedPages&) = delete;
+
+  std::byte* address() const override { return addresses_->base(); }
+
+  // What was kept on the host is always written again, since edits to a weight cannot be seen.
+  void move_to(Place place) override {
+    const Context::Scope scope(context_);
+    check(cudaDeviceSynchronize(), "waiting for work that uses weights about to move");
+    if (place == Place::kHost) {
+      const PhysicalMemory& memory = host_memory();
+      copy(address(), host_addresses_->base());
+      addresses_->show(memory);
+      on_device_.reset();
+    } else {
+      auto memory = std::make_unique<PhysicalMemory>(bytes_, locations_.device);
+      addresses_->show(*memory);
+      on_device_ = std::move(memory);
+      copy(host_addresses_->base(), address());
+    }
+  }
+
+ private:
+  const PhysicalMemory& host_memory() {
+    if (!on_host_) {
+      auto memory = std::make_unique<PhysicalMemory>(bytes_, locations_.host);
+      host_addresses_.emplace(bytes_, locations_.device).show(*memory);
+      on_host_ = std::move(memory);
+    }
+    return *on_host_;
+  }
+
+  void copy(const void* from, void* to) const {
+    check(cudaMemcpyAsync(to, from, bytes_, cudaMemcpyDefault, cudaStreamPerThread), "moving weights");
+    check(cudaStreamSynchronize(cudaStreamPerThread), "moving weights");
+  }
+
+  Context context_;
+  Locations locations_;
+  int64_t bytes_;
+  std::unique_ptr<PhysicalMemory> on_device_, on_host_;
+  // The second always shows the host's memory, as the other end of a move.
+  std::optional<AddressRange> addresses_, host_addresses_;
+};
+
+class CudaPager final : public Pager {
+ public:
+  CudaPager(const Context& context, const Locations& locations)
+      : context_(context),
+        locations_(locations),
+        page_bytes_(std::max(page_bytes_at(locations.device), page_bytes_at(locations.host))) {}
+
+  int64_t page_bytes() const override { return page_bytes_; }
+
+  int64_t free_bytes(Place place) const override {
+    // Pinned memory cannot be swapped out.
+    if (place == Place::kHost) return available_memory_bytes("/", Swap::kExcluded);
+    const Context::Scope scope(context_);
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
+    return static_cast<int64_t>(free);
+  }
+
+  std::unique_ptr<Pages> allocate(int64_t bytes, Place place) override {
+    const Context::Scope scope(context_);
+    return std::make_unique<MappedPages>(context_, locations_, bytes, place);
+  }
+
+  void start_copy(Queue queue, size_t ticket, std::span<const std::byte> from, void* to) override {
+    if (!stream_) {
+      cudaStream_t stream = nullptr;
+      check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
+      stream_.reset(stream);
+    }
+    // A wait refers to the record before it, so one event marks first the copy's start and then its end.
+    cudaEvent_t event = event_for(ticket);
+    check(cudaEventRecord(event, stream_of(queue)), "marking the start of a copy");
+    check(cudaStreamWaitEvent(stream_.get(), event), "ordering a copy after earlier kernels");
+    check(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDefault, stream_.get()), "streaming weights");
+    check(cudaEventRecord(event, stream_.get()), "marking the end of a copy");
+  }
+
+  void await_copy(Queue queue, size_t ticket) override {
+    check(cudaStreamWaitEvent(stream_of(queue), event_for(ticket)), "ordering kernels after a copy");
+  }
+
+ private:
+  cudaEvent_t event_for(size_t ticket) {
+    while (events_.size() <= ticket) {
+      cudaEvent_t event = nullptr;
+      check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+      events_.emplace_back(event);
+    }
+    return events_[ticket].get();
+  }
+
+  Context context_;
+  Locations locations_;
+  int64_t page_bytes_;
+  Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  std::vector<Owned<cudaEvent_t, cudaEventDestroy>> events_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Pager> make_cuda_pager(int index) {
+  const cuda::Context context(index);
+  const cuda::Context::Scope scope(context);
+  if (!cuda::can_map_pages(index)) return nullptr;
+  cuda::Locations locations{};
+  locations.device.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  locations.device.id = index;
+  locations.host.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
+  locations.host.id = std::max(0, cuda::device_attribute(index, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID));
+  try {
+    return std::make_unique<cuda::CudaPager>(context, locations);
+  } catch (const DeviceError&) {
+    return nullptr;  // The driver knows no page size for the host.
+  }
+}
+
+}  // namespace headrace

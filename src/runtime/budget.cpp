@@ -1,0 +1,233 @@
+#include "runtime/budget.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+#include <set>
+
+#include "core/error.h"
+
+namespace headrace {
+namespace {
+
+constexpr int64_t kMebibyte = 1 << 20;
+// Blocks are small next to the budget, so that it is used well, and large enough for a copy to reach the link's rate.
+constexpr int64_t kBlocksInBudget = 128;
+constexpr int64_t kLargestUsualBlockBytes = 32 * kMebibyte;
+constexpr int64_t kBlockBytesPerWastedByte = 64;
+// A smaller model would lose more to padding than it could gain by moving.
+constexpr int64_t kLeastPagesInModel = 8;
+// Biases and norms are kept apart, or one between two large weights would take a page to itself.
+constexpr int64_t kSmallWeightsInPage = 16;
+// A part of the budget is left for recordings, and for the tensors that the host makes between calls.
+constexpr int64_t kBudgetBytesPerReservedByte = 64;
+constexpr int64_t kLargestReserveBytes = 128 * kMebibyte;
+// Pinned memory cannot be reclaimed, so taking the last of it would get the process killed.
+constexpr int64_t kHostMarginBytes = 512 * kMebibyte;
+
+std::string in_mebibytes(int64_t bytes) {
+  return fmt::format("{:.2f} MiB", static_cast<double>(bytes) / static_cast<double>(kMebibyte));
+}
+
+int64_t reserve_bytes(int64_t limit_bytes) {
+  return std::min(limit_bytes / kBudgetBytesPerReservedByte, kLargestReserveBytes);
+}
+
+int64_t total_bytes(const Blocks& blocks) {
+  return std::transform_reduce(blocks.begin(), blocks.end(), int64_t{0}, std::plus(),
+                               [](const auto& block) { return block->bytes; });
+}
+
+void move_block(Block& block, Place place) {
+  if (block.place == place) return;
+  block.pages->move_to(place);
+  block.place = place;
+  block.has_host_memory = true;
+}
+
+}  // namespace
+
+std::shared_ptr<Tenant> Budget::add_tenant() {
+  const std::scoped_lock lock(device_->mutex_);
+  auto tenant = std::make_shared<Tenant>();
+  tenant->budget = shared_from_this();
+  tenants_.push_back(tenant);
+  return tenant;
+}
+
+std::vector<BlockLayout> Budget::lay_out(std::span<const int64_t> weight_bytes) const {
+  const Pager* pager = device_->pager();
+  if (pager == nullptr) return {};
+  const int64_t page_bytes = pager->page_bytes();
+  if (std::reduce(weight_bytes.begin(), weight_bytes.end()) < kLeastPagesInModel * page_bytes) return {};
+  const int64_t usual_bytes = std::max(page_bytes, std::min(limit_bytes_ / kBlocksInBudget, kLargestUsualBlockBytes));
+  const auto ends_before = [&](int64_t filled, int64_t next) {
+    const bool fills_its_pages = (round_up(filled, page_bytes) - filled) * kBlockBytesPerWastedByte <= filled;
+    return filled + next > 2 * usual_bytes || (2 * filled >= usual_bytes && fills_its_pages);
+  };
+  std::vector<BlockLayout> layouts;
+  for (const bool small : {true, false}) {
+    const size_t earlier_count = layouts.size();
+    for (size_t i = 0; i < weight_bytes.size(); ++i) {
+      if (small != (weight_bytes[i] * kSmallWeightsInPage <= page_bytes)) continue;
+      if (layouts.size() == earlier_count || ends_before(layouts.back().bytes, weight_bytes[i])) layouts.emplace_back();
+      BlockLayout& layout = layouts.back();
+      layout.weights.push_back(i);
+      layout.offsets_bytes.push_back(layout.bytes);
+      layout.bytes += round_up(weight_bytes[i], kBufferAlignmentBytes);
+    }
+  }
+  for (BlockLayout& layout : layouts) layout.bytes = round_up(layout.bytes, page_bytes);
+  return layouts;
+}
+
+void Budget::require_space(int64_t bytes, int64_t freed_host_bytes) const {
+  const std::scoped_lock lock(device_->mutex_);
+  require_host(bytes - std::max<int64_t>(0, room_bytes(0) + fixed_bytes() - usage().device_bytes), freed_host_bytes);
+}
+
+std::shared_ptr<Block> Budget::allocate(const Tenant& tenant, int64_t bytes) {
+  const std::scoped_lock lock(device_->mutex_);
+  std::erase_if(blocks_, [](const auto& entry) { return entry.second.expired(); });
+  Pager& pager = *device_->pager();
+  const int64_t held_bytes = usage().device_bytes - fixed_bytes() + device_->arena_->size_bytes();
+  const Place place = held_bytes + bytes + pager.page_bytes() <= room_bytes(0) ? Place::kDevice : Place::kHost;
+  if (place == Place::kHost) require_host(bytes);
+  auto block =
+      std::make_shared<Block>(Block{pager.allocate(bytes, place), bytes, place, place == Place::kHost, &tenant});
+  blocks_[block->pages->address()] = block;
+  return block;
+}
+
+std::shared_ptr<Block> Budget::find(const void* address) const {
+  const std::scoped_lock lock(device_->mutex_);
+  const auto* byte = static_cast<const std::byte*>(address);
+  auto entry = blocks_.upper_bound(byte);
+  if (entry == blocks_.begin()) return nullptr;
+  --entry;
+  std::shared_ptr<Block> block = entry->second.lock();
+  return block && std::less()(byte, entry->first + block->bytes) ? block : nullptr;
+}
+
+Blocks Budget::living_blocks() const {
+  Blocks living;
+  for (const auto& entry : blocks_) {
+    if (auto block = entry.second.lock()) living.push_back(std::move(block));
+  }
+  return living;
+}
+
+int64_t Budget::fixed_bytes() const {
+  int64_t bytes = 0;
+  for (const auto& reference : tenants_) {
+    if (const auto tenant = reference.lock()) bytes += tenant->fixed_bytes;
+  }
+  return bytes;
+}
+
+WeightUsage Budget::usage(const Tenant* tenant) const {
+  const std::scoped_lock lock(device_->mutex_);
+  WeightUsage usage{.device_bytes = tenant != nullptr ? tenant->fixed_bytes.load() : fixed_bytes()};
+  for (const auto& block : living_blocks()) {
+    if (tenant != nullptr && block->tenant != tenant) continue;
+    (block->place == Place::kDevice ? usage.device_bytes : usage.host_bytes) += block->bytes;
+    usage.pinned_bytes += block->has_host_memory ? block->bytes : 0;
+  }
+  return usage;
+}
+
+// Without blocks there is nothing to fill the budget to the brim with. With them, the arena's last page counts whole.
+int64_t Budget::allowed_bytes(int64_t limit_bytes, int64_t argument_bytes) const {
+  if (blocks_.empty()) return limit_bytes - fixed_bytes();
+  return limit_bytes - fixed_bytes() - argument_bytes - reserve_bytes(limit_bytes) - device_->pager()->page_bytes();
+}
+
+int64_t Budget::least_limit_bytes(int64_t needed_bytes, int64_t argument_bytes) const {
+  int64_t limit_bytes = limit_bytes_;
+  while (allowed_bytes(limit_bytes, argument_bytes) < needed_bytes) {
+    limit_bytes += needed_bytes - allowed_bytes(limit_bytes, argument_bytes);
+  }
+  return limit_bytes;
+}
+
+int64_t Budget::room_bytes(int64_t argument_bytes) const {
+  const std::scoped_lock lock(device_->mutex_);
+  const int64_t allowed = allowed_bytes(limit_bytes_, argument_bytes);
+  const Pager* pager = device_->pager();
+  if (pager == nullptr) return allowed;
+  const int64_t ours = usage().device_bytes - fixed_bytes() + device_->arena_->size_bytes();
+  const int64_t possible = ours + pager->free_bytes(Place::kDevice);
+  return std::min(allowed, possible - reserve_bytes(possible) - pager->page_bytes());
+}
+
+bool Budget::is_ready(const Blocks& resident, int64_t arena_bytes, int64_t argument_bytes) const {
+  const std::scoped_lock lock(device_->mutex_);
+  const int64_t present_bytes = device_->arena_->size_bytes();
+  const int64_t rounding_bytes = blocks_.empty() ? 0 : device_->pager()->page_bytes();
+  return std::ranges::all_of(resident, [](const auto& block) { return block->place == Place::kDevice; }) &&
+         arena_bytes <= present_bytes &&
+         usage().device_bytes - fixed_bytes() + std::max(arena_bytes, present_bytes - rounding_bytes) <=
+             allowed_bytes(limit_bytes_, argument_bytes);
+}
+
+void Budget::make_room(const Tenant& tenant, const Blocks& resident, int64_t arena_bytes, int64_t room_bytes) {
+  const std::scoped_lock lock(device_->mutex_);
+  const std::set<std::shared_ptr<Block>> needed(resident.begin(), resident.end());
+  Blocks others = living_blocks();
+  std::erase_if(others, [&](const auto& block) { return block->place == Place::kHost || needed.contains(block); });
+  // A model that runs as several plans goes round them, so of its own blocks the last used is the last needed again.
+  const auto rank = [&](const auto& block) {
+    return block->tenant == &tenant ? std::pair(1, -block->last_use) : std::pair(0, block->last_use);
+  };
+  std::stable_sort(others.begin(), others.end(), [&](const auto& a, const auto& b) { return rank(a) < rank(b); });
+
+  const int64_t spare_bytes = room_bytes - total_bytes(resident) - total_bytes(others);
+  size_t leaving = 0;
+  int64_t new_host_bytes = 0;
+  for (int64_t freed = 0; spare_bytes + freed < arena_bytes; ++leaving) {
+    freed += others.at(leaving)->bytes;
+    new_host_bytes += others[leaving]->has_host_memory ? 0 : others[leaving]->bytes;
+  }
+  require_host(new_host_bytes);
+
+  Arena& arena = *device_->arena_;
+  if (arena.size_bytes() > std::max(spare_bytes, arena_bytes)) arena.resize(arena_bytes);
+  for (size_t i = 0; i < leaving; ++i) move_block(*others[i], Place::kHost);
+  for (const auto& block : resident) move_block(*block, Place::kDevice);
+}
+
+void Budget::note_use(const Blocks& blocks) {
+  const std::scoped_lock lock(device_->mutex_);
+  ++clock_;
+  for (const auto& block : blocks) block->last_use = clock_;
+}
+
+void Budget::require_host(int64_t bytes, int64_t freed_bytes) const {
+  if (bytes <= 0) return;
+  const int64_t free_bytes =
+      std::max<int64_t>(0, device_->pager()->free_bytes(Place::kHost) + freed_bytes - kHostMarginBytes);
+  if (bytes <= free_bytes) return;
+  throw OutOfMemoryError(fmt::format(
+      "{} more of weights must wait in host memory, but only {} can be spared there. Free at least {} MiB of host "
+      "memory, or give the GPU that much more than its memory_budget of {}.",
+      in_mebibytes(bytes), in_mebibytes(free_bytes), ceil_div(bytes - free_bytes, kMebibyte),
+      in_mebibytes(limit_bytes_)));
+}
+
+void Budget::refuse(int64_t needed_bytes, int64_t argument_bytes) const {
+  const std::scoped_lock lock(device_->mutex_);
+  const int64_t least_bytes = least_limit_bytes(needed_bytes, argument_bytes);
+  if (least_bytes > limit_bytes_) {
+    throw OutOfMemoryError(fmt::format(
+        "This call needs at least {} ({} bytes), but memory_budget is {}. Raise the budget, or use a smaller size or "
+        "batch.",
+        in_mebibytes(least_bytes), least_bytes, in_mebibytes(limit_bytes_)));
+  }
+  throw OutOfMemoryError(fmt::format(
+      "This call needs at least {}, which memory_budget allows, but only {} of the GPU can be had. Free some GPU "
+      "memory, or use a smaller size or batch.",
+      in_mebibytes(needed_bytes), in_mebibytes(std::max<int64_t>(0, room_bytes(argument_bytes)))));
+}
+
+}  // namespace headrace

@@ -1,0 +1,91 @@
+// A limit on what several models together hold on one device, kept by moving their weights to the host and back.
+#pragma once
+
+#include <atomic>
+#include <map>
+
+#include "runtime/device.h"
+
+namespace headrace {
+
+class Budget;
+
+// One model's part in a budget.
+struct Tenant {
+  std::shared_ptr<Budget> budget;
+  // Its tensors on the device that are in no block. They count, but cannot move.
+  std::atomic<int64_t> fixed_bytes = 0;
+};
+
+// Weights that move together. Whoever views them keeps the block alive; the budget does not.
+struct Block {
+  std::unique_ptr<Pages> pages;
+  int64_t bytes = 0;
+  Place place = Place::kDevice;
+  bool has_host_memory = false;
+  const Tenant* tenant = nullptr;  // Only to be compared.
+  int64_t last_use = 0;
+};
+
+using Blocks = std::vector<std::shared_ptr<Block>>;
+
+// Which weights go in one block, and where.
+struct BlockLayout {
+  std::vector<size_t> weights;
+  std::vector<int64_t> offsets_bytes;
+  int64_t bytes = 0;
+};
+
+struct WeightUsage {
+  int64_t device_bytes = 0;
+  int64_t host_bytes = 0;
+  int64_t pinned_bytes = 0;  // Also counts what is kept on the host for blocks that are now on the device.
+};
+
+class Budget : public std::enable_shared_from_this<Budget> {
+ public:
+  Budget(std::shared_ptr<Device> device, int64_t limit_bytes) : device_(std::move(device)), limit_bytes_(limit_bytes) {}
+
+  const std::shared_ptr<Device>& device() const { return device_; }
+  std::shared_ptr<Tenant> add_tenant();
+
+  // Groups neighbours among weights of these sizes. Empty if the device cannot move weights, or they are very small.
+  std::vector<BlockLayout> lay_out(std::span<const int64_t> weight_bytes) const;
+  // Throws OutOfMemoryError unless device and host together can take new blocks of `bytes` in all, when filling them
+  // frees `freed_host_bytes`.
+  void require_space(int64_t bytes, int64_t freed_host_bytes) const;
+  // On the device while there is room, and after that on the host.
+  std::shared_ptr<Block> allocate(const Tenant& tenant, int64_t bytes);
+  // Null if the address is in no block.
+  std::shared_ptr<Block> find(const void* address) const;
+  // Of one tenant, or of all.
+  WeightUsage usage(const Tenant* tenant = nullptr) const;
+
+  // For the arena and blocks, in a run whose inputs and outputs take `argument_bytes`. It is less than the limit allows
+  // if other programs have taken the memory.
+  int64_t room_bytes(int64_t argument_bytes) const;
+  // Such a run can start with nothing moved.
+  bool is_ready(const Blocks& resident, int64_t arena_bytes, int64_t argument_bytes) const;
+  // Brings `resident` to the device and leaves space for the arena, all within `room_bytes`. The arena's idle part goes
+  // first, then idle models, then the tenant's other blocks.
+  void make_room(const Tenant& tenant, const Blocks& resident, int64_t arena_bytes, int64_t room_bytes);
+  void note_use(const Blocks& blocks);
+  // Throws OutOfMemoryError for a run whose arena and blocks take `needed_bytes`, which is more than its room.
+  [[noreturn]] void refuse(int64_t needed_bytes, int64_t argument_bytes) const;
+
+ private:
+  Blocks living_blocks() const;
+  int64_t fixed_bytes() const;
+  int64_t allowed_bytes(int64_t limit_bytes, int64_t argument_bytes) const;
+  int64_t least_limit_bytes(int64_t needed_bytes, int64_t argument_bytes) const;
+  void require_host(int64_t bytes, int64_t freed_bytes = 0) const;
+
+  std::shared_ptr<Device> device_;
+  int64_t limit_bytes_;
+  // The device's mutex guards the rest.
+  std::vector<std::weak_ptr<Tenant>> tenants_;
+  std::map<const std::byte*, std::weak_ptr<Block>> blocks_;
+  int64_t clock_ = 0;
+};
+
+}  // namespace headrace

@@ -1,0 +1,269 @@
+#include <regex>
+
+#include "core/error.h"
+#include "engine/fake_gpu.h"
+#include "engine/sketch.h"
+#include "plan/plan.h"
+#include "runtime/fitting.h"
+#include "support/reference.h"
+
+#ifdef HEADRACE_WITH_CPU
+
+namespace headrace::testing {
+namespace {
+
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
+
+constexpr int64_t kWidth = 64;
+constexpr int64_t kLayerBytes = kWidth * kWidth * 4;
+// What a budget never takes of the host's memory.
+constexpr int64_t kHostMarginBytes = int64_t{512} << 20;
+
+std::vector<std::byte> bytes_of(const HostTensor& tensor) {
+  std::vector<std::byte> bytes(tensor.type.bytes());
+  for (size_t i = 0; i < tensor.values.size(); ++i) encode(DType::kFloat32, tensor.values[i], &bytes[4 * i]);
+  return bytes;
+}
+
+// Layers with a skip connection around them all, and their weights in a budget's blocks.
+class Model : Sketch {
+ public:
+  Model(Budget& budget, int layers, int64_t rows = 8) : tenant(budget.add_tenant()) {
+    inputs.push_back(random_normal({DType::kFloat32, {rows, kWidth}}, layers));
+    const Value first = apply(Opcode::kTanh, {graph.add_input(Layout::row_major(inputs[0].type))});
+    Value x = first;
+    for (int i = 0; i < layers; ++i) {
+      const Value matrix = add_input(as_weight(random_normal({DType::kFloat32, {kWidth, kWidth}}, i, 0, 0.1)));
+      x = apply(Opcode::kTanh, {build::linear(graph, x, matrix, weight({kWidth}), false)});
+    }
+    graph.add_output(add(x, first));
+    expected_ = evaluate(graph, inputs)[0];
+    load(budget);
+    executable = fit_to_budget(tenant, graph);
+  }
+
+  void load(Budget& budget) {
+    std::vector<int64_t> sizes;
+    for (size_t i = 1; i < inputs.size(); ++i) sizes.push_back(inputs[i].type.bytes());
+    blocks_.clear();
+    argument_ = bytes_of(inputs[0]);
+    addresses_.assign(inputs.size(), argument_.data());
+    for (const BlockLayout& layout : budget.lay_out(sizes)) {
+      blocks_.push_back(budget.allocate(*tenant, layout.bytes));
+      for (size_t i = 0; i < layout.weights.size(); ++i) {
+        std::byte* address = blocks_.back()->pages->address() + layout.offsets_bytes[i];
+        std::ranges::copy(bytes_of(inputs[layout.weights[i] + 1]), address);
+        addresses_[layout.weights[i] + 1] = address;
+      }
+    }
+  }
+
+  void run(std::function<void()> poll = {}) {
+    std::vector<float> result(expected_.values.size());
+    const std::array<void*, 1> outputs{result.data()};
+    executable->run({.inputs = addresses_, .outputs = outputs, .poll = std::move(poll)});
+    EXPECT_LT(relative_l2_error({expected_.type, {result.begin(), result.end()}}, expected_), 1e-5);
+  }
+
+  WeightUsage usage() const { return tenant->budget->usage(tenant.get()); }
+
+  std::shared_ptr<Tenant> tenant;
+  std::unique_ptr<Executable> executable;
+
+ private:
+  HostTensor expected_;
+  std::vector<std::byte> argument_;
+  Blocks blocks_;
+  std::vector<const void*> addresses_;
+};
+
+class Budgets : public ::testing::Test {
+ protected:
+  Budget& budget_of(int64_t limit_bytes) { return *(budget = std::make_shared<Budget>(device, limit_bytes)); }
+
+  Plan streamed_plan() {
+    Model model(budget_of(16 * kLayerBytes), 24);
+    model.run();
+    return model.executable->plan();
+  }
+
+  static void expect_rejected(const Plan& plan, const std::string& problem) {
+    EXPECT_THAT([&] { check_plan(plan); }, ThrowsMessage<InternalError>(HasSubstr(problem)));
+  }
+
+  FakeCard card;
+  std::shared_ptr<Device> device = make_fake_gpu(card);
+  std::shared_ptr<Budget> budget;
+};
+
+TEST_F(Budgets, ModelThatFitsNeverTouchesTheHost) {
+  Model model(budget_of(40 * kLayerBytes), 12);
+  model.run();
+  EXPECT_EQ(card.host_bytes, 0);
+  EXPECT_EQ(model.executable->streamed_bytes(), 0);
+}
+
+TEST_F(Budgets, EveryLimitIsKeptFromLoadingOnWithRightResults) {
+  for (int64_t layers = 4; layers <= 34; layers += 3) {
+    card.peak_device_bytes = 0;
+    Model model(budget_of(layers * kLayerBytes), 24);
+    for (int i = 0; i < 3; ++i) model.run();
+    EXPECT_LE(card.peak_device_bytes, layers * kLayerBytes);
+    EXPECT_LE(model.executable->held_bytes(), layers * kLayerBytes);
+    EXPECT_GE(model.executable->streamed_bytes(), (24 - layers) * kLayerBytes);
+    EXPECT_EQ(card.copies_in_flight, 0);
+  }
+}
+
+TEST_F(Budgets, StreamedRunsReplayRecordingsAndMoveNoPages) {
+  Model model(budget_of(23 * kLayerBytes), 24);
+  model.run();
+  const int64_t moves = card.moves;
+  for (int i = 0; i < 3; ++i) model.run();
+  EXPECT_GT(model.executable->streamed_bytes(), 0);
+  EXPECT_EQ(model.executable->replays(), 3);
+  EXPECT_EQ(card.moves, moves);
+}
+
+TEST_F(Budgets, FetchesAreSpreadOverTheRunAndStartAhead) {
+  const Plan plan = streamed_plan();
+  ASSERT_GE(plan.fetches.size(), 12);
+  EXPECT_LT(plan.fetches.front().wait_step, plan.steps.size() / 4);
+  EXPECT_GT(plan.fetches.back().wait_step, plan.steps.size() * 3 / 4);
+  for (const Fetch& fetch : plan.fetches) EXPECT_LT(fetch.start_step, fetch.wait_step);
+}
+
+TEST_F(Budgets, IdleModelGivesWayAndComesBackWithItsRecordings) {
+  Model first(budget_of(24 * kLayerBytes), 12);
+  Model second(*budget, 13);
+  FakeCard warm;
+  for (int round = 0; round < 10; ++round) {
+    for (Model* model : {&first, &second}) {
+      model->run();
+      EXPECT_EQ(model->usage().host_bytes, 0);
+    }
+    if (round == 1) warm = card;
+  }
+  EXPECT_GT(card.moves, warm.moves);
+  EXPECT_GT(warm.recordings, 0);
+  EXPECT_EQ(card.recordings, warm.recordings);
+  EXPECT_EQ(card.host_bytes, warm.host_bytes);
+  EXPECT_EQ(card.host_bytes, budget->usage().pinned_bytes);
+  EXPECT_LE(card.peak_device_bytes, 24 * kLayerBytes);
+}
+
+TEST_F(Budgets, LongestIdleModelGoesFirst) {
+  Model first(budget_of(22 * kLayerBytes), 8);
+  Model second(*budget, 8);
+  Model third(*budget, 8);
+  for (Model* model : {&second, &first, &third}) model->run();
+  EXPECT_EQ(first.usage().host_bytes, 0);
+  EXPECT_GT(second.usage().host_bytes, 0);
+}
+
+TEST_F(Budgets, IdleArenaGoesBeforeAnyWeights) {
+  Model weighty(budget_of(40 * kLayerBytes), 28);
+  Model wide(*budget, 3, 256);
+  wide.run();
+  EXPECT_GT(weighty.usage().host_bytes, 0);
+  weighty.run();
+  EXPECT_EQ(budget->usage().host_bytes, 0);
+  wide.run();
+  EXPECT_LE(card.peak_device_bytes, 40 * kLayerBytes);
+}
+
+TEST_F(Budgets, TensorsThatCannotMoveCountForEveryModel) {
+  Model model(budget_of(24 * kLayerBytes), 12);
+  model.run();
+  const std::shared_ptr<Tenant> other = budget->add_tenant();
+  other->fixed_bytes = 14 * kLayerBytes;
+  model.run();
+  EXPECT_LE(card.device_bytes, 10 * kLayerBytes);
+}
+
+TEST_F(Budgets, PlansAgainWhenAnotherProgramHasTakenMemory) {
+  Model first(budget_of(24 * kLayerBytes), 12);
+  Model second(*budget, 13);
+  first.run();
+  second.run();
+  card.device_capacity_bytes = 10 * kLayerBytes;
+  first.run();
+  EXPECT_GT(first.executable->streamed_bytes(), 0);
+  EXPECT_LE(card.device_bytes, card.device_capacity_bytes);
+}
+
+TEST_F(Budgets, FollowsWeightsThatWereLoadedAgain) {
+  Model model(budget_of(12 * kLayerBytes), 24);
+  for (int i = 0; i < 2; ++i) model.run();
+  model.load(*budget);
+  for (int i = 0; i < 2; ++i) model.run();
+  EXPECT_LE(card.peak_device_bytes, 12 * kLayerBytes);
+}
+
+TEST_F(Budgets, CancelledRunLeavesNoCopyInFlight) {
+  Model model(budget_of(12 * kLayerBytes), 24);
+  const auto cancel = [&] {
+    if (card.copies_in_flight > 0) throw std::domain_error("cancelled");
+  };
+  EXPECT_THROW(model.run(cancel), std::domain_error);
+  EXPECT_EQ(card.copies_in_flight, 0);
+  model.run();
+}
+
+TEST_F(Budgets, RefusalNamesTheLeastThatWouldDo) {
+  const auto least_named = [&](int64_t limit_bytes) -> int64_t {
+    try {
+      Model(budget_of(limit_bytes), 6).run();
+    } catch (const OutOfMemoryError& error) {
+      std::cmatch match;
+      return std::regex_search(error.what(), match, std::regex(R"((\d+) bytes)")) ? std::stoll(match[1]) : -1;
+    }
+    return 0;
+  };
+  const int64_t least_bytes = least_named(kLayerBytes);
+  EXPECT_EQ(card.moves, 0);
+  EXPECT_EQ(least_named(least_bytes - 1), least_bytes);
+  EXPECT_EQ(least_named(least_bytes), 0);
+}
+
+TEST_F(Budgets, WeightsTooLargeForDeviceAndHostTogetherAreRefused) {
+  card.host_capacity_bytes = kHostMarginBytes + 8 * kLayerBytes;
+  budget_of(8 * kLayerBytes).require_space(15 * kLayerBytes, 0);
+  EXPECT_THAT([&] { budget->require_space(17 * kLayerBytes, 0); },
+              ThrowsMessage<OutOfMemoryError>(HasSubstr("Free at least 1 MiB of host memory")));
+  budget->require_space(17 * kLayerBytes, 2 * kLayerBytes);
+}
+
+TEST_F(Budgets, CallThatTheHostCannotMakeRoomForMovesNothingAndTheNextWorks) {
+  Model first(budget_of(24 * kLayerBytes), 12);
+  Model second(*budget, 13);
+  card.host_capacity_bytes = kHostMarginBytes + card.host_bytes;
+  EXPECT_THROW(second.run(), OutOfMemoryError);
+  EXPECT_EQ(card.moves, 0);
+  card.host_capacity_bytes *= 2;
+  second.run();
+}
+
+TEST_F(Budgets, CheckerRejectsAReadBeforeTheWait) {
+  Plan plan = streamed_plan();
+  plan.fetches.pop_back();
+  expect_rejected(plan, "nothing wrote");
+}
+
+TEST_F(Budgets, CheckerRejectsAWaitAfterTheLastRead) {
+  Plan plan = streamed_plan();
+  ++plan.fetches.back().wait_step;
+  expect_rejected(plan, "outlasts its buffer");
+}
+
+TEST_F(Budgets, CheckerRejectsACopyIntoMemoryThatIsInUse) {
+  Plan plan = streamed_plan();
+  for (Fetch& fetch : plan.fetches) fetch.start_step = 0;
+  expect_rejected(plan, "overlap");
+}
+
+}  // namespace
+}  // namespace headrace::testing
+
+#endif

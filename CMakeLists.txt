@@ -45,6 +45,8 @@ target_link_libraries(headrace_core PUBLIC fmt::fmt)
 add_library(headrace STATIC src/backends/registry.cpp)
 target_link_libraries(headrace PUBLIC headrace_core)
 
+add_subdirectory(src/spill)
+
 if(HEADRACE_CPU)
   add_subdirectory(src/backends/cpu)
   target_link_libraries(headrace PUBLIC headrace_cpu)

@@ -21,5 +21,6 @@ void bind_budget(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_snapshot(nb::module_& module);
+void bind_spill(nb::module_& module);
 
 }  // namespace headrace

@@ -29,4 +29,5 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   headrace::bind_budget(module);
   headrace::bind_runtime(module);
   headrace::bind_snapshot(module);
+  headrace::bind_spill(module);
 }

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from headrace import spill
 from headrace.errors import (
     DeviceError,
     Error,
@@ -33,6 +34,7 @@ __all__ = [
     "refresh",
     "report",
     "restore",
+    "spill",
 ]
 
 # These import PyTorch, which takes seconds, so they wait for their first use.

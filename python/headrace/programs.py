@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace import _core, devices
+from headrace import _core, devices, spill
 from headrace.budget import Tenancy
 from headrace.errors import HeadraceWarning, OutOfMemoryError
 from headrace.reporting import Report
@@ -77,7 +77,9 @@ class Program:
             except OutOfMemoryError:
                 if self._device.type != "cuda":
                     raise
-                torch.cuda.empty_cache()
+                spill.make_room(
+                    executable.arena_bytes() - devices.open_device(self._device).arena_bytes(), self._device.index
+                )
                 executable.run(*arguments)
         except OutOfMemoryError as error:
             raise devices.TorchOutOfMemoryError(*error.args) from None

@@ -18,3 +18,8 @@ endfunction()
 
 add_test_program(headrace_engine_tests engine)
 add_test_program(headrace_op_tests ops)
+
+add_executable(headrace_spill_tests spill/allocator_test.cpp spill/fake_driver.cpp)
+target_compile_options(headrace_spill_tests PRIVATE -O0)
+target_link_libraries(headrace_spill_tests PRIVATE headrace_spill GTest::gmock GTest::gtest_main)
+add_test(NAME headrace_spill_tests COMMAND headrace_spill_tests)

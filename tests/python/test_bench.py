@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import headrace
-from headrace.bench import capped, experiments, rows, runner, streaming
+from headrace.bench import capped, experiments, rows, runner, spilling, streaming
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.video import WAN, WAN_VAE
 from headrace.bench.workloads import SD15, SDXL, VAE, Decode, Denoise
@@ -144,6 +144,7 @@ def test_a_crashed_row_is_reported_and_the_others_still_run(monkeypatch, tmp_pat
     crashing = replace(cpu_row, name="crashing", experiments=(crash,))
     working = replace(cpu_row, experiments=tuple(map(shrunk, cpu_row.experiments)))
     monkeypatch.setattr(rows, "ROWS", (gpu_row, crashing, working))
+    monkeypatch.setattr(spilling, "ROWS", ())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     assert main(["bench", "--json", str(tmp_path / "figures.json")]) == 1

@@ -23,14 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     prepare_libraries()
-    from headrace.bench import rows, runner
+    from headrace.bench import rows, runner, spilling
 
+    all_rows = (*rows.ROWS, *spilling.ROWS)
     if options.list:
-        listing = [(row.name, row.device, target.title, target.reach) for row in rows.ROWS for target in row.targets]
+        listing = [(row.name, row.device, target.title, target.reach) for row in all_rows for target in row.targets]
         print_table([("row", "device", "figure", "reach"), *listing])
         return
 
-    selected = runner.select(rows.ROWS, options.rows)
+    selected = runner.select(all_rows, options.rows)
     machine = runner.describe_machine()
     print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
     outcomes = []

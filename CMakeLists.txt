@@ -43,6 +43,7 @@ target_include_directories(headrace_core PUBLIC src)
 target_link_libraries(headrace_core PUBLIC fmt::fmt)
 
 add_library(headrace STATIC src/backends/registry.cpp)
+target_include_directories(headrace PUBLIC include)
 target_link_libraries(headrace PUBLIC headrace_core)
 
 add_subdirectory(src/spill)

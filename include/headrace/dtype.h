@@ -1,0 +1,4 @@
+// Element types.
+#pragma once
+
+#include "core/dtype.h"

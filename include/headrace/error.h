@@ -1,0 +1,4 @@
+// The exceptions.
+#pragma once
+
+#include "core/error.h"

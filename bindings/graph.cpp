@@ -42,7 +42,8 @@ void bind_enums(nb::module_& module) {
            {"LESS_EQUAL", kLessEqual}, {"AND", kAnd}, {"OR", kOr}, {"SELECT", kSelect}, {"DIV", kDiv}, {"POW", kPow},
            {"EXP", kExp}, {"LOG", kLog}, {"SQRT", kSqrt}, {"RSQRT", kRsqrt}, {"SIN", kSin}, {"COS", kCos},
            {"TANH", kTanh}, {"ERF", kErf}, {"SIGMOID", kSigmoid}, {"SILU", kSilu}, {"GELU", kGelu},
-           {"GELU_TANH", kGeluTanh}, {"FLOOR", kFloor}}) {
+           {"GELU_TANH", kGeluTanh}, {"FLOOR", kFloor}, {"CEIL", kCeil},
+           {"ROUND", kRound}, {"ATAN", kAtan}, {"ATAN2", kAtan2}, {"LEAKY_RELU", kLeakyRelu}, {"SOFTPLUS", kSoftplus}}) {
     opcodes.value(name, opcode);
   }
   // clang-format on

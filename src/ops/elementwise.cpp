@@ -13,7 +13,8 @@ TensorType Elementwise::infer(OperandTypes operands) const {
   }
   size_t defined = operands.size();
   for (const Instruction& instruction : program) {
-    require.that(domain == Domain::kFloat || !is_float_only(instruction.opcode), "an instruction needs floats");
+    require.that(domain != Domain::kInteger || !is_float_only(instruction.opcode), "an instruction needs floats");
+    require.that(domain == Domain::kInteger || !is_integer_only(instruction.opcode), "an instruction needs integers");
     for (int i = 0; i < arity(instruction.opcode); ++i) {
       require.that(instruction.registers.at(i) < defined, "a register is read before it is defined");
     }

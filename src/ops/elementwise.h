@@ -14,10 +14,13 @@ enum class Opcode : uint8_t {
   kConstant,
   kNeg, kAbs, kRelu, kNot,
   kAdd, kSub, kMul, kMin, kMax, kEqual, kNotEqual, kLess, kLessEqual, kAnd, kOr,
+  kBitAnd, kBitOr, kBitXor, kShiftLeft, kShiftRight,  // In the integer domain only.
   kSelect,
-  // In the float domain only. The last two round to that type and widen again.
-  kDiv, kPow,
+  // In the float domain only. kLeakyRelu is a < 0 ? a * b : a, kAtan2 the angle of the point (b, a), and kRound takes
+  // halves to the even neighbour. The last two round to that type and widen again.
+  kDiv, kPow, kLeakyRelu, kAtan2,
   kExp, kLog, kSqrt, kRsqrt, kSin, kCos, kTanh, kErf, kSigmoid, kSilu, kGelu, kGeluTanh, kFloor,
+  kCeil, kRound, kAtan, kSoftplus,
   kRoundToFloat16, kRoundToBFloat16,
 };
 // clang-format on
@@ -26,11 +29,12 @@ constexpr int arity(Opcode opcode) {
   if (opcode == Opcode::kConstant) return 0;
   if (opcode == Opcode::kSelect) return 3;
   const bool binary =
-      (opcode >= Opcode::kAdd && opcode <= Opcode::kOr) || opcode == Opcode::kDiv || opcode == Opcode::kPow;
+      (opcode >= Opcode::kAdd && opcode <= Opcode::kShiftRight) || (opcode >= Opcode::kDiv && opcode <= Opcode::kAtan2);
   return binary ? 2 : 1;
 }
 
 constexpr bool is_float_only(Opcode opcode) { return opcode >= Opcode::kDiv; }
+constexpr bool is_integer_only(Opcode opcode) { return opcode >= Opcode::kBitAnd && opcode <= Opcode::kShiftRight; }
 
 struct Instruction {
   Opcode opcode = Opcode::kConstant;
@@ -40,8 +44,8 @@ struct Instruction {
   auto fields() const { return std::tie(opcode, registers, constant); }
 };
 
-// What the registers hold: float32 or int64.
-enum class Domain : uint8_t { kFloat, kInteger };
+// What the registers hold: float32, int64 or float64.
+enum class Domain : uint8_t { kFloat, kInteger, kDouble };
 
 // Operands of any dtype, each of the result's shape (broadcast ones have strides of 0) -> `result`.
 // Operand i is converted to the domain and loaded into register i, and each instruction defines the next register.

@@ -11,6 +11,7 @@
 #include "ops/norms.h"
 #include "ops/products.h"
 #include "ops/reductions.h"
+#include "ops/signals.h"
 #include "ops/sources.h"
 #include "ops/views.h"
 
@@ -19,7 +20,7 @@ namespace headrace {
 // Back ends implement those from Iota on.
 using Op = std::variant<Input, Number, Reshape, Permute, Slice, Broadcast, Concat, Pad, Iota, Copy, Gather, Elementwise,
                         Linear, GroupedLinear, MatMul, Conv2d, ResizeNearest, Pool2d, GroupNorm, LayerNorm, Softmax,
-                        Reduce, Attention>;
+                        Reduce, Attention, Conv1d, NormFactors, Lstm, ResizeLinear, CumulativeSum, Noise>;
 
 std::string_view name_of(const Op& op);
 TensorType infer_type(const Op& op, OperandTypes operands);

@@ -30,25 +30,30 @@ HEADRACE_TEST_EVERY_FLOAT(ElementwiseTest);
 
 TEST_P(ElementwiseTest, UnaryFunctions) {
   const TensorType type{dtype(), {5, 104}};
-  for (const Opcode opcode : {kExp, kSin, kCos, kTanh, kErf, kSigmoid, kSilu, kGelu, kGeluTanh}) {
+  for (const Opcode opcode : {kExp, kSin, kCos, kTanh, kErf, kSigmoid, kSilu, kGelu, kGeluTanh, kAtan, kSoftplus}) {
     check(single(opcode, type), {normal(type.shape, 0, 2)});
   }
   for (const Opcode opcode : {kLog, kSqrt, kRsqrt})
     check(single(opcode, type), {uniform(dtype(), type.shape, 0.01, 50)});
-  for (const Opcode opcode : {kNeg, kAbs, kRelu, kFloor, kRoundToFloat16, kRoundToBFloat16}) {
+  for (const Opcode opcode : {kNeg, kAbs, kRelu, kFloor, kCeil, kRound, kRoundToFloat16, kRoundToBFloat16}) {
     check_kernel(single(opcode, type), {normal(type.shape, 0, 5)}, kExact);
   }
 }
 
 TEST_P(ElementwiseTest, Arithmetic) {
   const TensorType type{dtype(), {5, 104}};
-  for (const Opcode opcode : {kAdd, kSub, kMul, kDiv})
+  for (const Opcode opcode : {kAdd, kSub, kMul, kDiv, kAtan2, kLeakyRelu})
     check(single(opcode, type), {normal(type.shape), normal(type.shape, 5)});
   check(single(kPow, type), {uniform(dtype(), type.shape, 0.1, 4), normal(type.shape)});
 }
 
 TEST_P(ElementwiseTest, PowersOfZeroAndOfNegativeNumbers) {
   check(single(kPow, {dtype(), {7, 7}}), pairs({-3, -2, 0, 0.5, 1, 2, 3}));
+}
+
+TEST_P(ElementwiseTest, HalvesRoundToEvenAndAnglesKeepTheSignOfZero) {
+  check(single(kRound, {dtype(), {6}}), {make_tensor({dtype(), {6}}, {-2.5, -0.5, 0.5, 1.5, 2.5, 3.5})}, kExact);
+  check(single(kAtan2, {dtype(), {6, 6}}), pairs({-kInf, -1, -0.0, 0, 1, kInf}));
 }
 
 TEST_P(ElementwiseTest, ComparisonsAndLogicWithNanAndInfinities) {
@@ -62,7 +67,7 @@ TEST_P(ElementwiseTest, ComparisonsAndLogicWithNanAndInfinities) {
 
 TEST_P(ElementwiseTest, FunctionsPassNanOnAndSaturate) {
   const HostTensor x = make_tensor({dtype(), {8}}, {kNan, -60'000, -200, -20, 0, 20, 200, 60'000});
-  for (const Opcode opcode : {kRelu, kTanh, kErf, kSigmoid, kSilu, kGelu, kGeluTanh, kSqrt, kLog}) {
+  for (const Opcode opcode : {kRelu, kTanh, kErf, kSigmoid, kSilu, kGelu, kGeluTanh, kSqrt, kLog, kAtan, kSoftplus}) {
     check(single(opcode, x.type), {x});
   }
   check(single(kExp, {dtype(), {4}}), {make_tensor({dtype(), {4}}, {kNan, -kInf, 0, kInf})});

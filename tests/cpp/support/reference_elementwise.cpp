@@ -42,6 +42,12 @@ double apply(const Instruction& instruction, double a, double b, double c) {
     case Opcode::kGelu: return activate(Activation::kGelu, a);
     case Opcode::kGeluTanh: return activate(Activation::kGeluTanh, a);
     case Opcode::kFloor: return std::floor(a);
+    case Opcode::kCeil: return std::ceil(a);
+    case Opcode::kRound: return std::nearbyint(a);
+    case Opcode::kAtan: return std::atan(a);
+    case Opcode::kAtan2: return std::atan2(a, b);
+    case Opcode::kLeakyRelu: return a < 0 ? a * b : a;
+    case Opcode::kSoftplus: return std::max(a, 0.0) + std::log1p(std::exp(-std::abs(a)));
     case Opcode::kRoundToFloat16: return round_to(DType::kFloat16, a);
     case Opcode::kRoundToBFloat16: return round_to(DType::kBFloat16, a);
   }

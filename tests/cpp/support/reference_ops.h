@@ -23,6 +23,13 @@ void compute(const LayerNorm& op, HostOperands operands, HostTensor& y);
 void compute(const Softmax& op, HostOperands operands, HostTensor& y);
 void compute(const Reduce& op, HostOperands operands, HostTensor& y);
 
+void compute(const Conv1d& op, HostOperands operands, HostTensor& y);
+void compute(const NormFactors& op, HostOperands operands, HostTensor& y);
+void compute(const Lstm& op, HostOperands operands, HostTensor& y);
+void compute(const ResizeLinear& op, HostOperands operands, HostTensor& y);
+void compute(const CumulativeSum& op, HostOperands operands, HostTensor& y);
+void compute(const Noise& op, HostOperands operands, HostTensor& y);
+
 void softmax_in_place(std::span<double> row);
 
 }  // namespace headrace::testing

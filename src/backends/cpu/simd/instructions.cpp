@@ -42,7 +42,9 @@ struct Block {
   void one_by_one(float (*function)(float)) const {
     std::transform(arguments[0], arguments[0] + count, result, function);
   }
-  void power() const { std::transform(arguments[0], arguments[0] + count, arguments[1], result, powf); }
+  void one_by_one(float (*function)(float, float)) const {
+    std::transform(arguments[0], arguments[0] + count, arguments[1], result, function);
+  }
 };
 
 void execute(const Instruction& instruction, const std::array<const float*, 3>& arguments, float* result,
@@ -72,7 +74,7 @@ void execute(const Instruction& instruction, const std::array<const float*, 3>& 
       return block.binary([](F a, F b) HWY_ATTR { return truth(hn::Not(hn::And(is_zero(a), is_zero(b)))); });
     case Opcode::kSelect: return block.select();
     case Opcode::kDiv: return block.binary([](F a, F b) HWY_ATTR { return a / b; });
-    case Opcode::kPow: return block.power();
+    case Opcode::kPow: return block.one_by_one(powf);
     case Opcode::kExp: return block.unary([](F a) HWY_ATTR { return exp(a); });
     case Opcode::kLog: return block.one_by_one(logf);
     case Opcode::kSqrt: return block.unary([](F a) HWY_ATTR { return hn::Sqrt(a); });
@@ -86,6 +88,12 @@ void execute(const Instruction& instruction, const std::array<const float*, 3>& 
     case Opcode::kGelu: return block.unary([](F a) HWY_ATTR { return gelu(a); });
     case Opcode::kGeluTanh: return block.unary([](F a) HWY_ATTR { return gelu_tanh(a); });
     case Opcode::kFloor: return block.unary([](F a) HWY_ATTR { return hn::Floor(a); });
+    case Opcode::kCeil: return block.unary([](F a) HWY_ATTR { return hn::Ceil(a); });
+    case Opcode::kRound: return block.unary([](F a) HWY_ATTR { return hn::Round(a); });
+    case Opcode::kAtan: return block.one_by_one(atanf);
+    case Opcode::kAtan2: return block.one_by_one(atan2f);
+    case Opcode::kLeakyRelu: return block.binary([](F a, F b) HWY_ATTR { return leaky_relu(a, b); });
+    case Opcode::kSoftplus: return block.one_by_one([](float a) { return std::max(a, 0.F) + log1pf(expf(-fabsf(a))); });
     case Opcode::kRoundToFloat16: return block.unary([](F a) HWY_ATTR { return widen_float16(narrow_float16(a)); });
     case Opcode::kRoundToBFloat16: return block.unary([](F a) HWY_ATTR { return widen_bfloat16(narrow_bfloat16(a)); });
   }

@@ -73,6 +73,8 @@ HWY_INLINE Floats gelu_tanh(Floats x) {
   return times_sigmoid(x, x * polynomial(x * x, kScale, kScale * 0.044715F));
 }
 
+HWY_INLINE Floats leaky_relu(Floats x, Floats slope) { return hn::IfThenElse(x < splat(0), x * slope, x); }
+
 HWY_INLINE Floats activate(Activation activation, Floats x) {
   if (activation == Activation::kNone) return x;
   if (activation == Activation::kSilu) return times_sigmoid(x, x);

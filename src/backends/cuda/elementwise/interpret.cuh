@@ -17,6 +17,9 @@ inline __device__ __noinline__ float apply_long_function(Opcode opcode, float a,
     case Opcode::kSin: return sinf(a);
     case Opcode::kCos: return cosf(a);
     case Opcode::kTanh: return tanhf(a);
+    case Opcode::kAtan: return atanf(a);
+    case Opcode::kAtan2: return atan2f(a, b);
+    case Opcode::kSoftplus: return (a < 0 ? 0 : a) + log1pf(expf(-fabsf(a)));
     default: return erff(a);
   }
 }
@@ -37,6 +40,9 @@ __device__ __forceinline__ void apply_float_only(Opcode opcode, float (&a)[kLane
     case Opcode::kGelu: return activate(Activation::kGelu, a);
     case Opcode::kGeluTanh: return activate(Activation::kGeluTanh, a);
     case Opcode::kFloor: return transform(a, [](float x) { return floorf(x); });
+    case Opcode::kCeil: return transform(a, [](float x) { return ceilf(x); });
+    case Opcode::kRound: return transform(a, [](float x) { return rintf(x); });
+    case Opcode::kLeakyRelu: return combine(a, b, [](float x, float slope) { return x < 0 ? x * slope : x; });
     case Opcode::kRoundToFloat16: return transform(a, [](float x) { return to_float(from_float<__half>(x)); });
     case Opcode::kRoundToBFloat16: return transform(a, [](float x) { return to_float(from_float<__nv_bfloat16>(x)); });
     default: return combine(a, b, [&](float x, float y) { return apply_long_function(opcode, x, y); });

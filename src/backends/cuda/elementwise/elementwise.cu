@@ -24,6 +24,7 @@ struct Access {
   int64_t element_stride;
   DType dtype;
   bool vectors;  // A compute float in the float domain, and each whole run is contiguous and aligned.
+  bool repeats;  // It is broadcast, so many threads read each element.
 };
 
 struct Program {
@@ -113,6 +114,15 @@ __device__ __forceinline__ void store_elements(const Access& access, void* base,
   });
 }
 
+// A broadcast row goes through L1, or else every SM would queue for the few slices of L2 that hold it.
+__device__ __forceinline__ void fetch_vector(const Access& access, uint32_t to, const void* from) {
+  if (access.repeats) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+  } else {
+    copy_async(to, from);
+  }
+}
+
 // Vectors are copied as they are, so that all operands are in flight at once, and widened when all have arrived.
 template <class Register>
 __device__ __forceinline__ void load_operands(const Program& program, const AxisValues& place, int count,
@@ -126,8 +136,8 @@ __device__ __forceinline__ void load_operands(const Program& program, const Axis
     if (access.vectors && whole) {
       const bool wide = access.dtype == DType::kFloat32;
       const auto* from = static_cast<const std::byte*>(program.operand_addresses[i]) + offset * (wide ? 4 : 2);
-      copy_async(shared_address(&file.vector(i, 0)), from);
-      if (wide) copy_async(shared_address(&file.vector(i, 1)), from + kVectorBytes);
+      fetch_vector(access, shared_address(&file.vector(i, 0)), from);
+      if (wide) fetch_vector(access, shared_address(&file.vector(i, 1)), from + kVectorBytes);
     } else {
       load_elements(access, program.operand_addresses[i], offset, count, values);
       file.write(i, values);
@@ -192,11 +202,12 @@ __global__ void __launch_bounds__(kThreads, 8) elementwise(const __grid_constant
 
 Access describe(Layout layout, Domain domain, int64_t run_length) {
   const int64_t element_stride = layout.strides.back();
+  const bool repeats = layout.span_bytes() < layout.type().bytes();
   // A short run at the end of a row is moved element by element anyway.
   layout.shape.back() = run_length;
   const bool vectors = domain == Domain::kFloat && is_compute_float(layout.dtype) && word_bytes(layout) == kVectorBytes;
   layout.strides.back() *= run_length;
-  return {AxisValues::from(layout.strides), element_stride, layout.dtype, vectors};
+  return {AxisValues::from(layout.strides), element_stride, layout.dtype, vectors, repeats};
 }
 
 }  // namespace

@@ -6,10 +6,22 @@
 
 namespace headrace {
 
+// x [batch, positions, channels] -> float32 [batch, 1, groups, 3]: each group's count of elements, mean and variance.
+struct GroupMoments : RowOp {
+  static constexpr std::string_view kName = "group_moments";
+  enum Moment : int64_t { kCount, kMean, kVariance, kMomentCount };
+  int64_t groups = 1;
+
+  auto fields() const { return std::tie(groups); }
+  TensorType infer(OperandTypes operands) const;
+};
+
 // x [batch, positions, channels], weight [channels]?, bias [channels]? -> activation(normalised * weight + bias)
+// Where x is a strip of an image, a fourth operand holds the GroupMoments of all the image's strips, float32
+// [batch, strips, groups, 3], and the statistics are theirs together.
 struct GroupNorm : RowOp {
   static constexpr std::string_view kName = "group_norm";
-  enum Operand : size_t { kX, kWeight, kBias };
+  enum Operand : size_t { kX, kWeight, kBias, kMoments };
   int64_t groups = 1;
   float epsilon = 1e-5F;
   Activation activation = Activation::kNone;

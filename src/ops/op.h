@@ -18,9 +18,10 @@
 namespace headrace {
 
 // Back ends implement those from Iota on.
-using Op = std::variant<Input, Number, Reshape, Permute, Slice, Broadcast, Concat, Pad, Iota, Copy, Gather, Elementwise,
-                        Linear, GroupedLinear, MatMul, Conv2d, ResizeNearest, Pool2d, GroupNorm, LayerNorm, Softmax,
-                        Reduce, Attention, Conv1d, NormFactors, Lstm, ResizeLinear, CumulativeSum, Noise>;
+using Op =
+    std::variant<Input, Number, Reshape, Permute, Slice, Broadcast, Concat, Pad, Iota, Copy, Gather, Elementwise,
+                 Linear, GroupedLinear, MatMul, Conv2d, ResizeNearest, Pool2d, GroupMoments, GroupNorm, LayerNorm,
+                 Softmax, Reduce, Attention, Conv1d, NormFactors, Lstm, ResizeLinear, CumulativeSum, Noise>;
 
 std::string_view name_of(const Op& op);
 TensorType infer_type(const Op& op, OperandTypes operands);

@@ -65,7 +65,7 @@ class Rules {
 
   bool operator()(Copy& /*op*/) { return cut_all(); }
   bool operator()(Reduce& /*op*/) { return cut_all(); }
-  bool operator()(GroupNorm& /*op*/) { return cut({GroupNorm::kX}); }
+  bool operator()(GroupNorm& /*op*/) { return cut_.axis < 2 && cut({GroupNorm::kX}); }
   bool operator()(Softmax& /*op*/) { return cut_.axis == 0 && cut_all(); }
   bool operator()(LayerNorm& /*op*/) { return cut_.axis == 0 && cut({LayerNorm::kX}); }
   bool operator()(Gather& /*op*/) { return cut_.axis == 0 && cut({Gather::kIndices}); }

@@ -15,10 +15,9 @@ constexpr double kMostStrips = 128;
 constexpr double kMostPiecesInStage = 8192;
 // A kernel's launch and tail, in the unit of Task::cost.
 constexpr double kLaunchCost = 10e6;
-// Statistics take six kernels for each strip, a float32 copy of it, and five times the traffic of the norm itself.
-constexpr double kStatisticsPieces = 6;
-constexpr int64_t kStatisticsCopies = 2;
-constexpr double kStatisticsCost = 5;
+// Statistics take two kernels for each strip, and read it once: half the traffic of the norm itself.
+constexpr double kStatisticsPieces = 2;
+constexpr double kStatisticsCost = 0.5;
 
 int64_t stored_bytes(const Task& task) { return task.is_output ? 0 : task.bytes; }
 
@@ -71,9 +70,9 @@ class GrowingStage {
       theirs.passes |= demand.passes;
       theirs.halo = std::max(theirs.halo, demand.halo + halo);
     }
-    const int64_t bytes = live_bytes_ + (task.needs_statistics ? kStatisticsCopies - 1 : 0) * task.bytes;
-    peak_bytes_ = std::max(peak_bytes_, static_cast<double>(bytes));
-    halo_bytes_ = std::max(halo_bytes_, static_cast<double>(bytes) * demand.halo);
+    const auto bytes = static_cast<double>(live_bytes_);
+    peak_bytes_ = std::max(peak_bytes_, bytes);
+    halo_bytes_ = std::max(halo_bytes_, bytes * demand.halo);
     live_bytes_ -= task.bytes;
   }
 

@@ -6,7 +6,6 @@
 
 #include "graph/build.h"
 #include "split/rules.h"
-#include "split/statistics.h"
 
 namespace headrace::split {
 namespace {
@@ -92,15 +91,11 @@ class StripWriter {
     };
     for (const auto& [value, piece] : pieces) {
       if (!is_view(piece.op) && !piece.computed.is_whole()) split_values_.insert(value);
-      if (const auto* norm = std::get_if<GroupNorm>(&piece.op)) {
-        const Value x = fetch(piece.reads[GroupNorm::kX]);
-        const auto [scale, shift] = scalings_.at(value);
-        parts[value] = normalise(result_, x, take(result_, scale, {}, piece.computed),
-                                 take(result_, shift, {}, piece.computed), norm->activation);
-        continue;
-      }
       std::vector<Value> operands(piece.reads.size());
       std::ranges::transform(piece.reads, operands.begin(), fetch);
+      if (const auto found = moments_.find(value); found != moments_.end()) {
+        operands.push_back(take(result_, found->second, {}, piece.computed.axis == 0 ? piece.computed : Cut{}));
+      }
       // A copy asks for a buffer of its own, which a strip does not need.
       const bool is_idle = std::holds_alternative<Copy>(piece.op) && !piece.computed.is_whole();
       parts[value] = is_idle ? operands[0] : result_.add(piece.op, std::move(operands));
@@ -120,14 +115,12 @@ class StripWriter {
   void measure(Value norm, const Stage& stage) {
     const Node& node = graph_[norm];
     const Lines& own = survey_.lines[norm];
-    StripNorm statistics(result_, std::get<GroupNorm>(node.op));
+    const GroupMoments op{.groups = std::get<GroupNorm>(node.op).groups};
+    std::vector<Value> moments;
     for (const Cut& cut : strips_of(norm, own.all.axis == 1 ? own : lines_along(node.type.shape, 1), stage)) {
-      statistics.measure(compute({node.operands[GroupNorm::kX], cut}));
+      moments.push_back(result_.add(op, {compute({node.operands[GroupNorm::kX], cut})}));
     }
-    const Value weight = compute({node.operands[GroupNorm::kWeight], {}});
-    std::array<Value, 2> scaling = statistics.finish(weight, compute({node.operands[GroupNorm::kBias], {}}));
-    for (Value& value : scaling) value = build::broadcast(result_, value, node.type.shape);
-    scalings_.emplace(norm, scaling);
+    moments_.emplace(norm, build::concat(result_, moments, 1));
   }
 
   void hold(const Task& task, const Stage& stage) {
@@ -152,8 +145,8 @@ class StripWriter {
   const Graph& graph_;
   const Survey& survey_;
   Graph result_;
-  std::vector<Value> whole_;                        // In the result, for each stored value of the graph.
-  std::map<Value, std::array<Value, 2>> scalings_;  // Of each group norm, broadcast to its shape.
+  std::vector<Value> whole_;        // In the result, for each stored value of the graph.
+  std::map<Value, Value> moments_;  // Of all the strips of each group norm.
   std::set<Value> split_values_;
 };
 

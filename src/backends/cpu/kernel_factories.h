@@ -17,6 +17,7 @@ std::unique_ptr<Kernel> prepare(const MatMul& op, const KernelSpec& spec);
 std::unique_ptr<Kernel> prepare(const Conv2d& op, const KernelSpec& spec);
 std::unique_ptr<Kernel> prepare(const ResizeNearest& op, const KernelSpec& spec);
 std::unique_ptr<Kernel> prepare(const Pool2d& op, const KernelSpec& spec);
+std::unique_ptr<Kernel> prepare(const GroupMoments& op, const KernelSpec& spec);
 std::unique_ptr<Kernel> prepare(const GroupNorm& op, const KernelSpec& spec);
 std::unique_ptr<Kernel> prepare(const LayerNorm& op, const KernelSpec& spec);
 std::unique_ptr<Kernel> prepare(const Softmax& op, const KernelSpec& spec);

@@ -23,30 +23,36 @@ struct Moments {
   }
 };
 
-// Each image is cut into strips. One pass finds each strip's moments; the next scales the strips.
-class GroupNormKernel final : public OpKernel<GroupNorm> {
+// Each image is cut into strips, one for each task.
+template <typename OpType>
+class StripKernel : public OpKernel<OpType> {
  public:
-  using OpKernel::OpKernel;
+  using OpKernel<OpType>::OpKernel;
 
-  int64_t scratch_bytes() const override { return workers_.scratch_bytes() + tasks_ * op().groups * kMomentsBytes; }
+  int64_t scratch_bytes() const override { return workers_.scratch_bytes() + tasks_ * groups_ * kMomentsBytes; }
 
-  void launch(const Launch& launch) const override {
-    auto* moments = reinterpret_cast<Moments*>(static_cast<std::byte*>(launch.scratch) + workers_.scratch_bytes());
-    const int64_t groups = op().groups;
-    workers_.run(tasks_, launch.scratch,
-                 [&](int64_t task, float* own) { measure(strip(launch, task), own, moments + task * groups); });
-    // The first strip of each image takes the whole image's moments.
+ protected:
+  Matrix strip(const Launch& launch, int64_t task) const {
+    return this->matrix(launch, 0, 1, 2, image_of(task) * this->stride(0, 0)).row_block(rows_of(task));
+  }
+  int64_t image_of(int64_t task) const { return task / strips_.count(); }
+  Range rows_of(int64_t task) const { return strips_[task % strips_.count()]; }
+  void for_each_strip(const Launch& launch, const auto& work) const { workers_.run(tasks_, launch.scratch, work); }
+
+  // In scratch, one for each group. Those of the image's later strips follow.
+  Moments* moments_of(const Launch& launch, int64_t image) const {
+    std::byte* start = static_cast<std::byte*>(launch.scratch) + workers_.scratch_bytes();
+    return reinterpret_cast<Moments*>(start) + image * strips_.count() * groups_;
+  }
+
+  void measure_images(const Launch& launch) const {
+    Moments* strips = moments_of(launch, 0);
+    for_each_strip(launch,
+                   [&](int64_t task, float* own) { measure(strip(launch, task), own, strips + task * groups_); });
     for (int64_t task = 0; task < tasks_; ++task) {
-      const int64_t first = task - task % strips_.count();
-      for (int64_t g = 0; task != first && g < groups; ++g) moments[first * groups + g].add(moments[task * groups + g]);
+      Moments* image = moments_of(launch, image_of(task));
+      for (int64_t g = 0; rows_of(task).begin > 0 && g < groups_; ++g) image[g].add(strips[task * groups_ + g]);
     }
-    workers_.run(tasks_, launch.scratch, [&](int64_t task, float* own) {
-      const int64_t index = task % strips_.count();
-      const ColumnScaling scaling{own, own + padded(channels_), own + 2 * padded(channels_)};
-      fill_scaling(launch, moments + (task - index) * groups, scaling);
-      const int64_t offset = task / strips_.count() * result().strides[0] + strips_[index].begin * result().strides[1];
-      scale_columns(strip(launch, task), scaling, op().activation, target(launch) + offset, result().strides[1]);
-    });
   }
 
  private:
@@ -54,21 +60,16 @@ class GroupNormKernel final : public OpKernel<GroupNorm> {
   static constexpr int64_t kRowsInOneSum = 128;
   static constexpr int64_t kMostStrips = 256;
 
-  Matrix strip(const Launch& launch, int64_t task) const {
-    const int64_t offset = task / strips_.count() * stride(GroupNorm::kX, 0);
-    return matrix(launch, GroupNorm::kX, 1, 2, offset).row_block(strips_[task % strips_.count()]);
-  }
-
   void measure(const Matrix& x, float* own, Moments* moments) const {
     float* origins = own;
     float* sums = own + padded(channels_);
     float* squares = own + 2 * padded(channels_);
-    std::uninitialized_fill_n(moments, op().groups, Moments{});
+    std::uninitialized_fill_n(moments, groups_, Moments{});
     const Split blocks{x.rows, kRowsInOneSum};
     for (int64_t i = 0; i < blocks.count(); ++i) {
       sum_columns(x.row_block(blocks[i]), origins, sums, squares);
       const auto rows = static_cast<double>(blocks[i].size);
-      for (int64_t group = 0; group < op().groups; ++group) {
+      for (int64_t group = 0; group < groups_; ++group) {
         // Move every channel's sums to the origin of the group's first.
         const double origin = origins[group * group_channels_];
         double sum = 0;
@@ -80,6 +81,66 @@ class GroupNormKernel final : public OpKernel<GroupNorm> {
         }
         const double count = rows * static_cast<double>(group_channels_);
         moments[group].add({count, origin + sum / count, square - sum * sum / count});
+      }
+    }
+  }
+
+  int64_t positions_ = this->operand(0).shape[1];
+  int64_t channels_ = this->operand(0).shape[2];
+  int64_t groups_ = this->op().groups;
+  int64_t group_channels_ = channels_ / groups_;
+  // Not a function of the thread count, so that the bits are not either.
+  Split strips_{positions_, round_up(ceil_div(positions_, kMostStrips), kRowsInOneSum)};
+  int64_t tasks_ = this->operand(0).shape[0] * strips_.count();
+  Workers workers_{tasks_, 3 * padded(channels_)};
+};
+
+class GroupMomentsKernel final : public StripKernel<GroupMoments> {
+ public:
+  using StripKernel::StripKernel;
+
+  void launch(const Launch& launch) const override {
+    measure_images(launch);
+    for (int64_t image = 0; image < result().shape[0]; ++image) {
+      for (int64_t group = 0; group < op().groups; ++group) {
+        const auto [count, mean, squares] = moments_of(launch, image)[group];
+        float* to = static_cast<float*>(launch.result) + image * result().strides[0] + group * result().strides[2];
+        to[GroupMoments::kCount] = static_cast<float>(count);
+        to[GroupMoments::kMean] = static_cast<float>(mean);
+        to[GroupMoments::kVariance] = static_cast<float>(std::max(squares, 0.0) / count);
+      }
+    }
+  }
+};
+
+// One pass finds each strip's moments, unless they are given; the next scales the strips.
+class GroupNormKernel final : public StripKernel<GroupNorm> {
+ public:
+  using StripKernel::StripKernel;
+
+  void launch(const Launch& launch) const override {
+    has(GroupNorm::kMoments) ? merge_given_moments(launch) : measure_images(launch);
+    for_each_strip(launch, [&](int64_t task, float* own) {
+      const ColumnScaling scaling{own, own + padded(channels_), own + 2 * padded(channels_)};
+      fill_scaling(launch, moments_of(launch, image_of(task)), scaling);
+      const int64_t offset = image_of(task) * result().strides[0] + rows_of(task).begin * result().strides[1];
+      scale_columns(strip(launch, task), scaling, op().activation, target(launch) + offset, result().strides[1]);
+    });
+  }
+
+ private:
+  void merge_given_moments(const Launch& launch) const {
+    const Layout& layout = operand(GroupNorm::kMoments);
+    for (int64_t image = 0; image < layout.shape[0]; ++image) {
+      Moments* merged = moments_of(launch, image);
+      std::uninitialized_fill_n(merged, op().groups, Moments{});
+      for (int64_t part = 0; part < layout.shape[1]; ++part) {
+        const float* from = static_cast<const float*>(launch.operands[GroupNorm::kMoments]) +
+                            image * layout.strides[0] + part * layout.strides[1];
+        for (int64_t group = 0; group < op().groups; ++group, from += layout.strides[2]) {
+          const double count = from[GroupMoments::kCount];
+          merged[group].add({count, from[GroupMoments::kMean], count * from[GroupMoments::kVariance]});
+        }
       }
     }
   }
@@ -102,13 +163,8 @@ class GroupNormKernel final : public OpKernel<GroupNorm> {
     }
   }
 
-  int64_t positions_ = result().shape[1];
   int64_t channels_ = result().shape[2];
   int64_t group_channels_ = channels_ / op().groups;
-  // Not a function of the thread count, so that the bits are not either.
-  Split strips_{positions_, round_up(ceil_div(positions_, kMostStrips), kRowsInOneSum)};
-  int64_t tasks_ = result().shape[0] * strips_.count();
-  Workers workers_{tasks_, 3 * padded(channels_)};
 };
 
 class LayerNormKernel final : public OpKernel<LayerNorm> {
@@ -129,6 +185,10 @@ class LayerNormKernel final : public OpKernel<LayerNorm> {
 };
 
 }  // namespace
+
+std::unique_ptr<Kernel> prepare(const GroupMoments& op, const KernelSpec& spec) {
+  return std::make_unique<GroupMomentsKernel>(op, spec);
+}
 
 std::unique_ptr<Kernel> prepare(const GroupNorm& op, const KernelSpec& spec) {
   return std::make_unique<GroupNormKernel>(op, spec);

@@ -86,6 +86,25 @@ TEST_P(NormTest, GroupNormKeepsNanInItsGroup) {
   for (const int64_t positions : {50, 5000}) check(op, with_affine(with_element(normal({2, positions, 40}), 89, kNan)));
 }
 
+TEST_P(NormTest, GroupMomentsOfAStrip) {
+  // Means and variances as large as the counts, which would otherwise hide their errors.
+  for (const Shape& shape : {Shape{2, 4099, 128}, {3, 35, 20}, {2, 1, 512}, {2, 3, 20'000}}) {
+    HostTensor x = uneven(shape);
+    for (double& value : x.values) value = 30 * value + 3000;
+    check(GroupMoments{.groups = 4}, {make_tensor(x.type, x.values)}, usual_tolerance(DType::kFloat32));
+  }
+}
+
+TEST_P(NormTest, GroupNormOfAStripTakesTheGivenMoments) {
+  for (const Shape& shape : {Shape{2, 4099, 512}, {3, 35, 20}, {2, 1, 64}, {2, 3, 20'000}}) {
+    for (const int64_t strips : {1, 70}) {
+      Operands operands = with_affine(uneven(shape));
+      operands.emplace_back(uniform(DType::kFloat32, {shape[0], strips, 4, GroupMoments::kMomentCount}, 1, 5));
+      check(GroupNorm{.groups = 4, .activation = Activation::kSilu}, operands);
+    }
+  }
+}
+
 TEST_P(NormTest, LayerNormAtTheWidthsOfTheModels) {
   for (const int64_t width : {320, 512, 640, 768, 1024, 1280}) check(LayerNorm{}, with_affine(uneven({37, width})));
 }

@@ -18,6 +18,7 @@ void compute(const Conv2d& op, HostOperands operands, HostTensor& y);
 void compute(const Attention& op, HostOperands operands, HostTensor& y);
 
 void compute(const Pool2d& op, HostOperands operands, HostTensor& y);
+void compute(const GroupMoments& op, HostOperands operands, HostTensor& y);
 void compute(const GroupNorm& op, HostOperands operands, HostTensor& y);
 void compute(const LayerNorm& op, HostOperands operands, HostTensor& y);
 void compute(const Softmax& op, HostOperands operands, HostTensor& y);

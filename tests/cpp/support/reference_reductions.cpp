@@ -55,6 +55,30 @@ void for_each_row(std::span<double> values, size_t width, Function function) {
   for (size_t first = 0; first < values.size(); first += width) function(values.subspan(first, width));
 }
 
+// With channels before positions, each group is one run of elements.
+HostTensor transposed(const HostTensor& x) {
+  const HostTensor* operand = &x;
+  return evaluate(Permute{.order = {0, 2, 1}}, {&operand, 1});
+}
+
+// The mean and variance over all strips of one group, counted through the batch.
+std::array<double, 2> merged_moments(const HostTensor& moments, int64_t group) {
+  const int64_t strips = moments.type.shape[1];
+  const int64_t groups = moments.type.shape[2];
+  double count = 0;
+  double total = 0;
+  double squares = 0;
+  for (int64_t strip = 0; strip < strips; ++strip) {
+    const double* part =
+        &moments.values[((group / groups * strips + strip) * groups + group % groups) * GroupMoments::kMomentCount];
+    const double mean = part[GroupMoments::kMean];
+    count += part[GroupMoments::kCount];
+    total += part[GroupMoments::kCount] * mean;
+    squares += part[GroupMoments::kCount] * (part[GroupMoments::kVariance] + mean * mean);
+  }
+  return {total / count, squares / count - total / count * total / count};
+}
+
 }  // namespace
 
 void softmax_in_place(std::span<double> row) {
@@ -76,14 +100,25 @@ void compute(const LayerNorm& op, HostOperands operands, HostTensor& y) {
   scale_and_shift<LayerNorm>(operands, op.activation, y);
 }
 
+void compute(const GroupMoments& op, HostOperands operands, HostTensor& y) {
+  HostTensor planes = transposed(*operands[0]);
+  y.values.clear();
+  for_each_row(planes.values, planes.type.shape[1] * planes.type.shape[2] / op.groups, [&](std::span<double> group) {
+    const double center = mean(group);
+    for (double& value : group) value = (value - center) * (value - center);
+    y.values.insert(y.values.end(), {static_cast<double>(group.size()), center, mean(group)});
+  });
+}
+
 void compute(const GroupNorm& op, HostOperands operands, HostTensor& y) {
-  // With channels before positions, each group is one run of elements.
-  const Permute transpose{.order = {0, 2, 1}};
-  HostTensor planes = evaluate(transpose, operands.first(1));
-  for_each_row(planes.values, y.type.shape[1] * y.type.shape[2] / op.groups,
-               [&](std::span<double> group) { normalise(group, true, op.epsilon); });
-  const HostTensor* normalised = &planes;
-  y = evaluate(transpose, {&normalised, 1});
+  HostTensor planes = transposed(*operands[GroupNorm::kX]);
+  int64_t index = 0;
+  for_each_row(planes.values, y.type.shape[1] * y.type.shape[2] / op.groups, [&](std::span<double> group) {
+    if (operands.size() <= GroupNorm::kMoments) return normalise(group, true, op.epsilon);
+    const auto [center, variance] = merged_moments(*operands[GroupNorm::kMoments], index++);
+    for (double& value : group) value = (value - center) / std::sqrt(variance + op.epsilon);
+  });
+  y = transposed(planes);
   scale_and_shift<GroupNorm>(operands, op.activation, y);
 }
 

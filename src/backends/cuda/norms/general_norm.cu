@@ -15,7 +15,8 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
   begin_kernel();
   const Team team(team_size);
   int64_t image = team.number();
-  const int64_t first_channel = groups.divide(image) * problem.group_channels;
+  const int64_t group = groups.divide(image);
+  const int64_t first_channel = group * problem.group_channels;
   // Teams past the last image still take part in the block's barriers.
   const int64_t elements = image < problem.images ? problem.positions * problem.group_channels : 0;
   const auto for_each_element = [&](auto visit) {
@@ -26,20 +27,42 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
       visit(to_float(tensors.x[image * problem.x.image + position * problem.x.position + channel]), position, channel);
     }
   };
-  const auto count = static_cast<float>(elements);
+  // Calls visit on a team's share of the elements, or of the strips whose moments are given.
+  const auto for_each_part = [&](auto visit) {
+    if (problem.work != NormWork::kNormalise)
+      return for_each_element([&](float x, int64_t, int64_t) { visit(Moments{1, x, 0}); });
+    for (int strip = team.member(); elements > 0 && strip < problem.moments.strips; strip += team.size()) {
+      visit(problem.moments.load(tensors.moments, image, strip, group));
+    }
+  };
 
+  float counted = 0;
   float total = 0;
-  if (problem.centered) for_each_element([&](float x, int64_t, int64_t) { total += x; });
+  if (problem.centered) {
+    for_each_part([&](const Moments& part) {
+      counted += part.count;
+      total += part.count * part.mean;
+    });
+  }
+  const float count = problem.work == NormWork::kNormalise ? team.sum(counted) : static_cast<float>(elements);
   const float rough_mean = team.sum(total) / count;
   // The differences sum to what rounding took from the first mean.
   float differences = 0;
   float squares = 0;
-  for_each_element([&](float x, int64_t, int64_t) {
-    differences += x - rough_mean;
-    squares += (x - rough_mean) * (x - rough_mean);
+  for_each_part([&](const Moments& part) {
+    const float difference = part.mean - rough_mean;
+    differences += part.count * difference;
+    squares += part.squared_deviations + part.count * difference * difference;
   });
   const float correction = problem.centered ? team.sum(differences) / count : 0;
-  const float scale = problem.scale(relu(team.sum(squares) / count - correction * correction));
+  const float variance = relu(team.sum(squares) / count - correction * correction);
+  if (problem.work == NormWork::kMeasure) {
+    if (elements == 0 || team.member() != 0) return;
+    problem.moments.store(reinterpret_cast<float*>(tensors.result), image, group,
+                          {count, rough_mean + correction, count * variance});
+    return;
+  }
+  const float scale = problem.scale(variance);
 
   for_each_element([&](float x, int64_t position, int64_t channel) {
     const auto affine = Affine<T, 1>::load(tensors, channel);

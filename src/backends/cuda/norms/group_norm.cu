@@ -56,28 +56,52 @@ std::optional<GroupNormTiling> streamed_tiling(const NormProblem& problem, DType
                     std::clamp<int64_t>(chunks, 1, ceil_div(problem.positions * slabs->columns, kMostTileThreads)));
 }
 
+NormProblem problem_of(const Layout& x, int64_t groups) {
+  return {.images = x.shape[0],
+          .positions = x.shape[1],
+          .groups = groups,
+          .group_channels = x.shape[2] / groups,
+          .x = {x.strides[0], x.strides[1]},
+          .centered = true};
+}
+
+std::unique_ptr<Kernel> choose_kernel(const NormProblem& problem, DType dtype, bool vector_rows,
+                                      const DeviceInfo& device) {
+  const int64_t lanes = kVectorBytes / size_bytes(dtype);
+  const bool vectors = vector_rows && vectors_touch_two_groups_at_most(problem.group_channels, lanes);
+  const bool may_reside = vectors && problem.work == NormWork::kWhole;
+  if (const auto tiling = may_reside ? resident_tiling(problem, dtype) : std::nullopt) {
+    return prepare_resident_group_norm(dtype, *tiling);
+  }
+  if (const auto tiling = streamed_tiling(problem, dtype, vectors ? lanes : 1, device)) {
+    return prepare_streamed_group_norm(dtype, vectors, *tiling);
+  }
+  return prepare_general_norm(problem.work == NormWork::kMeasure ? "group_moments_general" : "group_norm_general",
+                              dtype, problem);
+}
+
 }  // namespace
+
+std::unique_ptr<Kernel> prepare(const GroupMoments& op, const KernelSpec& spec, const DeviceInfo& device) {
+  const Layout& x = *spec.operands[0];
+  NormProblem problem = problem_of(x, op.groups);
+  problem.work = NormWork::kMeasure;
+  problem.moments = MomentsLayout::of(spec.result);
+  return choose_kernel(problem, x.dtype, x.has_vector_rows(), device);
+}
 
 std::unique_ptr<Kernel> prepare(const GroupNorm& op, const KernelSpec& spec, const DeviceInfo& device) {
   const Layout& x = *spec.operands[GroupNorm::kX];
-  const NormProblem problem{.images = x.shape[0],
-                            .positions = x.shape[1],
-                            .groups = op.groups,
-                            .group_channels = x.shape[2] / op.groups,
-                            .x = {x.strides[0], x.strides[1]},
-                            .result = {spec.result.strides[0], spec.result.strides[1]},
-                            .epsilon = op.epsilon,
-                            .centered = true,
-                            .activation = op.activation};
-  const int64_t lanes = kVectorBytes / size_bytes(x.dtype);
-  const bool vectors = all_have_vector_rows(spec) && vectors_touch_two_groups_at_most(problem.group_channels, lanes);
-  if (const auto tiling = vectors ? resident_tiling(problem, x.dtype) : std::nullopt) {
-    return prepare_resident_group_norm(x.dtype, *tiling);
+  NormProblem problem = problem_of(x, op.groups);
+  problem.result = {spec.result.strides[0], spec.result.strides[1]};
+  problem.epsilon = op.epsilon;
+  problem.activation = op.activation;
+  if (spec.operands.size() > GroupNorm::kMoments) {
+    problem.work = NormWork::kNormalise;
+    problem.moments = MomentsLayout::of(*spec.operands[GroupNorm::kMoments]);
   }
-  if (const auto tiling = streamed_tiling(problem, x.dtype, vectors ? lanes : 1, device)) {
-    return prepare_streamed_group_norm(x.dtype, vectors, *tiling);
-  }
-  return prepare_general_norm("group_norm_general", x.dtype, problem);
+  const bool vector_rows = all_have_vector_rows({spec.op, spec.operands.first(GroupNorm::kMoments), spec.result});
+  return choose_kernel(problem, x.dtype, vector_rows, device);
 }
 
 }  // namespace headrace::cuda

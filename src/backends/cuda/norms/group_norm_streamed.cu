@@ -1,6 +1,7 @@
 // Group norm, weight, bias and activation for all but small images; float32 statistics.
 // One launch leaves each tile's moments in scratch, and a second merges them and writes the result. Two reads and one
 // write of each element: memory-bound. The second walks its tile backwards, to start with what is still in the cache.
+// A split norm takes the two halves as ops of their own.
 #include "backends/cuda/lambda_kernel.h"
 #include "backends/cuda/norms/group_norm_tile.cuh"
 
@@ -49,7 +50,17 @@ __global__ void __launch_bounds__(kMostTileThreads, 2)
   });
 }
 
-template <class T, int kLanes>
+// A warp for each group of each image.
+__global__ void __launch_bounds__(kWarpSize)
+    merge_tiles(GroupNormTiling tiling, const Moments* scratch, float* result) {
+  begin_kernel();
+  const Moments* chunks = scratch + int64_t{blockIdx.x} * tiling.chunks;
+  const Moments moments = merge_moments(tiling.chunks, [&](int chunk) { return chunks[chunk]; });
+  const auto groups = static_cast<unsigned>(tiling.problem.groups);
+  if (threadIdx.x == 0) tiling.problem.moments.store(result, blockIdx.x / groups, blockIdx.x % groups, moments);
+}
+
+template <class T, int kLanes, bool kGiven>
 __global__ void __launch_bounds__(kMostTileThreads, 2)
     normalise_tiles(GroupNormTiling tiling, NormTensors<T> tensors, Moments* scratch) {
   __shared__ GroupScale groups[kMostSlabGroups];
@@ -58,7 +69,12 @@ __global__ void __launch_bounds__(kMostTileThreads, 2)
   const auto affine = Affine<T, kLanes>::load(tensors, strip.channel);
   for_each_group(tiling, [&](int group) {
     const Moments* chunks = chunks_of(scratch, tiling, strip.slab, group);
-    const Moments moments = merge_moments(tiling.chunks, [&](int chunk) { return chunks[chunk]; });
+    const MomentsLayout& given = tiling.problem.moments;
+    const Moments moments = merge_moments(kGiven ? given.strips : tiling.chunks, [&](int part) {
+      if constexpr (!kGiven) return chunks[part];
+      const int first_group = strip.slab % tiling.slabs * tiling.slab_groups;
+      return given.load(tensors.moments, strip.slab / tiling.slabs, part, first_group + group);
+    });
     if (threadIdx.x % kWarpSize == 0) groups[group] = GroupScale::of(moments, tiling.problem.epsilon);
   });
   __syncthreads();
@@ -74,22 +90,32 @@ __global__ void __launch_bounds__(kMostTileThreads, 2)
 
 template <class T, int kLanes>
 std::unique_ptr<Kernel> bind(std::string_view name, const GroupNormTiling& tiling) {
-  const auto launch_both = [=](const Launch& launch) {
-    for (const auto kernel : {measure_tiles<T, kLanes>, normalise_tiles<T, kLanes>}) {
+  const NormProblem& problem = tiling.problem;
+  const NormWork work = problem.work;
+  const auto launch_all = [=](const Launch& launch) {
+    auto* scratch = static_cast<Moments*>(launch.scratch);
+    const auto launch_tiles = [&](auto kernel) {
       launch_kernel(kernel, tiling.grid(), tiling.block(), 0, stream_of(launch.queue), tiling, NormTensors<T>(launch),
-                    static_cast<Moments*>(launch.scratch));
-    }
+                    scratch);
+    };
+    if (work == NormWork::kNormalise) return launch_tiles(normalise_tiles<T, kLanes, true>);
+    launch_tiles(measure_tiles<T, kLanes>);
+    if (work == NormWork::kWhole) return launch_tiles(normalise_tiles<T, kLanes, false>);
+    launch_kernel(merge_tiles, dim3(static_cast<unsigned>(tiling.problem.images * tiling.problem.groups)),
+                  dim3(kWarpSize), 0, stream_of(launch.queue), tiling, static_cast<const Moments*>(scratch),
+                  static_cast<float*>(launch.result));
   };
-  return make_kernel(name, launch_both,
-                     tiling.problem.images * tiling.problem.groups * tiling.chunks * sizeof(Moments));
+  const int64_t scratch_moments = work == NormWork::kNormalise ? 0 : problem.images * problem.groups * tiling.chunks;
+  return make_kernel(name, launch_all, scratch_moments * sizeof(Moments));
 }
 
 }  // namespace
 
 std::unique_ptr<Kernel> prepare_streamed_group_norm(DType dtype, bool vectors, const GroupNormTiling& tiling) {
+  const bool measures = tiling.problem.work == NormWork::kMeasure;
   return dispatch_float(dtype, [&]<class T>(T) {
-    return vectors ? bind<T, kVectorLanes<T>>("group_norm_streamed", tiling)
-                   : bind<T, 1>("group_norm_streamed_elements", tiling);
+    return vectors ? bind<T, kVectorLanes<T>>(measures ? "group_moments_streamed" : "group_norm_streamed", tiling)
+                   : bind<T, 1>(measures ? "group_moments_streamed_elements" : "group_norm_streamed_elements", tiling);
   });
 }
 

@@ -25,11 +25,6 @@ struct GroupNormTiling {
   size_t tile_bytes() const { return ceil_div(chunk_positions, rows) * block().x * kVectorBytes; }
 };
 
-// Of a set of elements. Unlike sums of squares, these lose nothing when the mean is far larger than the deviation.
-struct alignas(16) Moments {
-  float count, mean, squared_deviations;
-};
-
 // A whole warp merges part(0) to part(parts - 1). The first is not empty, and empty ones have finite means.
 template <class Part>
 __device__ __forceinline__ Moments merge_moments(int parts, Part part) {

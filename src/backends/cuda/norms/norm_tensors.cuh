@@ -12,13 +12,51 @@ static_assert(size_t{GroupNorm::kWeight} == LayerNorm::kWeight && size_t{GroupNo
 template <class T>
 struct NormTensors {
   const T *x, *weight, *bias;  // The last two may be null.
+  const float* moments;        // Null unless they are given.
   T* result;
 
   explicit NormTensors(const Launch& launch)
-      : x(static_cast<const T*>(launch.operands[GroupNorm::kX])),
-        weight(static_cast<const T*>(launch.operands[GroupNorm::kWeight])),
-        bias(static_cast<const T*>(launch.operands[GroupNorm::kBias])),
+      : x(static_cast<const T*>(operand(launch, GroupNorm::kX))),
+        weight(static_cast<const T*>(operand(launch, GroupNorm::kWeight))),
+        bias(static_cast<const T*>(operand(launch, GroupNorm::kBias))),
+        moments(static_cast<const float*>(operand(launch, GroupNorm::kMoments))),
         result(static_cast<T*>(launch.result)) {}
+
+  static const void* operand(const Launch& launch, size_t index) {
+    return index < launch.operands.size() ? launch.operands[index] : nullptr;
+  }
+};
+
+// Of a set of elements. Unlike sums of squares, these lose nothing when the mean is far larger than the deviation.
+struct alignas(16) Moments {
+  float count, mean, squared_deviations;
+};
+
+// How a tensor of GroupMoments lies, in elements.
+struct MomentsLayout {
+  int strips;
+  int64_t image_stride, strip_stride, group_stride;
+
+  static MomentsLayout of(const Layout& layout) {
+    return {static_cast<int>(layout.shape[1]), layout.strides[0], layout.strides[1], layout.strides[2]};
+  }
+  __device__ __forceinline__ Moments load(const float* tensor, int64_t image, int strip, int64_t group) const {
+    const float* from = tensor + image * image_stride + strip * strip_stride + group * group_stride;
+    const float count = from[GroupMoments::kCount];
+    return {count, from[GroupMoments::kMean], count * from[GroupMoments::kVariance]};
+  }
+  __device__ __forceinline__ void store(float* tensor, int64_t image, int64_t group, const Moments& moments) const {
+    float* to = tensor + image * image_stride + group * group_stride;
+    to[GroupMoments::kCount] = moments.count;
+    to[GroupMoments::kMean] = moments.mean;
+    to[GroupMoments::kVariance] = relu(moments.squared_deviations / moments.count);
+  }
+};
+
+enum class NormWork : uint8_t {
+  kWhole,
+  kMeasure,    // The result is the moments.
+  kNormalise,  // By moments that are given.
 };
 
 // The weight and bias of a vector of channels, still packed, so that they can be loaded early at little cost.
@@ -63,6 +101,8 @@ struct NormProblem {
   bool centered;
   Activation activation;
   bool unit_length = false;
+  NormWork work = NormWork::kWhole;
+  MomentsLayout moments{};
 
   // What the centred values are multiplied by.
   __device__ __forceinline__ float scale(float variance) const {

@@ -22,8 +22,9 @@ int64_t least_capacity(std::span<const split::Task> tasks) {
 
 }  // namespace
 
-SplitGraph split_to_fit(const Graph& graph, int64_t whole_bytes, int64_t limit_bytes, const MeasureArena& measure) {
-  const split::Survey survey(graph);
+SplitGraph split_to_fit(const Graph& graph, int64_t whole_bytes, int64_t limit_bytes, const MeasureArena& measure,
+                        Stored stored) {
+  const split::Survey survey(graph, stored);
   // Estimates leave out scratch, copies and gaps, so only the real plan can say whether a choice fits.
   int64_t capacity_bytes = limit_bytes;
   while (const auto stages = split::choose_stages(survey.tasks, capacity_bytes)) {

@@ -19,14 +19,12 @@ constexpr double kLaunchCost = 10e6;
 constexpr double kStatisticsPieces = 2;
 constexpr double kStatisticsCost = 0.5;
 
-int64_t stored_bytes(const Task& task) { return task.is_output ? 0 : task.bytes; }
-
 // For each task, what earlier ones have left for it or for later ones.
 std::vector<int64_t> live_bytes_before(std::span<const Task> tasks) {
   std::vector<int64_t> live(tasks.size() + 2);
   for (size_t i = 0; i < tasks.size(); ++i) {
-    live[i + 1] += live[i] + stored_bytes(tasks[i]);
-    live[tasks[i].last_reader + 1] -= stored_bytes(tasks[i]);
+    live[i + 1] += live[i] + tasks[i].stored_bytes;
+    live[tasks[i].last_reader + 1] -= tasks[i].stored_bytes;
   }
   return live;
 }
@@ -49,7 +47,8 @@ class GrowingStage {
     Demand demand = demands_[end_ - 1 - begin_];
     const bool was_live = demand.passes.any();
     if (task.is_held(end_)) {
-      held_bytes_ += stored_bytes(task);
+      held_bytes_ += task.stored_bytes;
+      cost_ += task.storing_cost;
       demand = {};
       demand.passes.set(pass_count_++);
     }
@@ -119,8 +118,8 @@ std::optional<std::vector<Stage>> choose_stages(std::span<const Task> tasks, int
       if (choice.cost < best[end].cost) best[end] = choice;
     };
     const Task& last = tasks[end - 1];
-    if (live_bytes[end - 1] + (last.works_in_place ? 0 : last.bytes) <= capacity_bytes) {
-      offer({last.cost + kLaunchCost, {end - 1, end}});
+    if (live_bytes[end - 1] + last.unsplit_bytes <= capacity_bytes) {
+      offer({last.cost + last.storing_cost + kLaunchCost, {end - 1, end}});
     }
     for (GrowingStage stage(tasks, end); stage.can_grow();) {
       stage.grow();

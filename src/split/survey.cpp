@@ -10,6 +10,8 @@ namespace {
 
 // Of a recent GPU in 16 bits. It only ranks the choices, so other devices do well enough with it.
 constexpr double kMultiplyAddsForEachByte = 100;
+// The link to the host is some 50 times slower than the device's memory, and is crossed once each way.
+constexpr double kHostCostForEachByte = 100;
 
 int64_t multiply_adds_for_each_result(const Graph& graph, const Node& node) {
   const auto shape = [&](size_t operand) -> const Shape& { return graph.shape(node.operands[operand]); };
@@ -49,7 +51,7 @@ Cut middle_line(const Lines& lines) {
 
 }  // namespace
 
-Survey::Survey(const Graph& graph) : lines(find_lines(graph)) {
+Survey::Survey(const Graph& graph, Stored stored) : lines(find_lines(graph)) {
   std::vector<std::optional<size_t>> task_of(graph.size());
   for (const Value value : execution_order(graph)) {
     const Node& node = graph[value];
@@ -87,12 +89,20 @@ Survey::Survey(const Graph& graph) : lines(find_lines(graph)) {
     }
   }
   for (size_t i = 0; i < tasks.size(); ++i) {
-    const Node& node = graph[tasks[i].value];
+    Task& task = tasks[i];
+    const Node& node = graph[task.value];
+    task.unsplit_bytes = task.bytes;
     for (size_t k = 0; k < node.operands.size(); ++k) {
       if (node.operands[k] == kNoValue || !may_overwrite(node.op, k)) continue;
       const auto source = task_of[source_of(graph, node.operands[k])];
-      tasks[i].works_in_place |= source && tasks[*source].last_reader == i && tasks[*source].bytes == tasks[i].bytes;
+      if (source && tasks[*source].last_reader == i && tasks[*source].bytes == task.bytes) task.unsplit_bytes = 0;
     }
+    if (stored == Stored::kOnDevice) {
+      task.stored_bytes = task.is_output ? 0 : task.bytes;
+      continue;
+    }
+    task.storing_cost = kHostCostForEachByte * static_cast<double>(task.bytes);
+    for (const Task::Source& source : task.sources) task.unsplit_bytes += tasks[source.task].bytes;
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "split/lines.h"
+#include "split/split.h"
 
 namespace headrace::split {
 
@@ -17,9 +18,13 @@ struct Task {
   size_t last_reader = 0;  // Past the last task, for an output.
   int64_t bytes = 0;
   double cost = 0;  // Its time, as the bytes that the device could move meanwhile.
+  // What holding it whole takes of the device's memory, and of time.
+  int64_t stored_bytes = 0;
+  double storing_cost = 0;
+  // What it takes to run unsplit, beyond what is stored already.
+  int64_t unsplit_bytes = 0;
   bool is_output = false;
   bool needs_statistics = false;
-  bool works_in_place = false;
   // Some reader's strips each need most of it, as queries need their keys, so it is never computed on demand.
   bool pinned = false;
 
@@ -31,7 +36,7 @@ struct Survey {
   std::vector<Lines> lines;  // For each value.
   std::vector<Task> tasks;
 
-  explicit Survey(const Graph& graph);
+  Survey(const Graph& graph, Stored stored);
 };
 
 }  // namespace headrace::split

@@ -46,6 +46,7 @@ add_library(headrace STATIC src/backends/registry.cpp)
 target_include_directories(headrace PUBLIC include)
 target_link_libraries(headrace PUBLIC headrace_core)
 
+add_subdirectory(src/speech)
 add_subdirectory(src/spill)
 
 if(HEADRACE_CPU)

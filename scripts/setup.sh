@@ -59,13 +59,22 @@ prepare_system() {
   "$python" -c 'import ensurepip' 2>/dev/null || require_packages python3-venv
   "$python" -c 'import os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
     require_packages python3-dev
-  mapfile -t libraries < <(missing_packages libfmt-dev libhwy-dev libgtest-dev libgmock-dev)
+  mapfile -t libraries < <(missing_packages libfmt-dev libhwy-dev libgtest-dev libgmock-dev \
+    libprotozero-dev libsndfile1-dev libutf8proc-dev nlohmann-json3-dev)
   if ((${#libraries[@]})) && ! apt_install "${libraries[@]}"; then
-    say "CMake will download and build fmt, Highway and GoogleTest (10 MB) unless it finds them installed."
+    say "CMake will download and build the C++ libraries that it does not find installed."
     have git || require_packages git
   fi
   [[ -x $venv/bin/python ]] || "$python" -m venv "$venv"
   "$venv/bin/python" -m pip --version >/dev/null 2>&1 || "$venv/bin/python" -m ensurepip >/dev/null
+}
+
+# What speech needs at run time. Without them the rest works, and `headrace speak` says how to install them.
+provide_speech_programs() {
+  local packages=()
+  have "${HEADRACE_ESPEAK:-espeak-ng}" || packages+=(espeak-ng)
+  [[ $(PATH=$PATH:/sbin ldconfig -p 2>/dev/null) == *libsndfile.so.1* ]] || packages+=(libsndfile1)
+  ((${#packages[@]} == 0)) || apt_install "${packages[@]}" || true
 }
 
 # Installs the package's dependencies with one extra of pyproject.toml, and links .venv to python/.
@@ -73,8 +82,8 @@ install_python_packages() {
   local stamp=$venv/installed-$1 wanted build_needs
   wanted="$root $(cksum <"$root/pyproject.toml")"
   [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
-  if [[ ! -x $venv/bin/headrace ]]; then
-    say "Setting up Headrace in $venv; on 2 cores this takes about 10 minutes, once."
+  [[ -x $venv/bin/headrace ]] || say "Setting up Headrace in $venv; on 2 cores this takes about 10 minutes, once."
+  if [[ $1 != speech ]] && ! compgen -G "$venv/lib/python*/site-packages/torch" >/dev/null; then
     say "  Download: about 3 GB from PyPI (PyTorch, its CUDA libraries, diffusers); 7 GB on disk."
     say "  The default model, stabilityai/sd-turbo, is 2.6 GB more, fetched when first used."
     say "  Memory: 2 GB for each compiler job; that model needs 8 GB of RAM, or 4 GB on a GPU."

@@ -1,8 +1,11 @@
 import enum
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, overload
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 NO_VALUE: int
 
@@ -229,3 +232,39 @@ def spill_reset_totals(device_index: int, /) -> None: ...
 def spill_memory_fraction(device_index: int, /) -> float: ...
 def spill_move_back() -> None: ...
 def spill_move_out(device_index: int, free_bytes: int, /) -> None: ...
+def decode_text(content: bytes, encoding: str, /) -> tuple[str, str]:
+    """Returns the text, and the encoding that it was read as. An empty `encoding` is recognised."""
+
+def missing_voice_files(name: str, speaker: str, /) -> tuple[str, list[str]] | None:
+    """The hub's repository, and the files that its cache lacks."""
+
+class Pronouncer:
+    """A voice without its model."""
+
+    files: list[Path]
+    """The model, its settings or vocabulary, and Kokoro's styles."""
+    def __init__(self, name: str, /) -> None: ...
+    def ids(self, text: str, /) -> list[list[int]]: ...
+
+class AudioWriter:
+    @staticmethod
+    def to_file(file: str | Path, audio_format: str, sample_rate: int, /) -> AudioWriter: ...
+    @staticmethod
+    def to_stream(descriptor: int, audio_format: str, sample_rate: int, /) -> AudioWriter: ...
+    def finish(self) -> None: ...
+
+class Speech:
+    progress: float
+    def next(self) -> NDArray[np.float32] | None: ...
+    def write_next(self, writer: AudioWriter, /) -> int | None:
+        """Returns how many samples it wrote, or None at the end."""
+
+class Voice:
+    sample_rate: int
+    speakers: list[str]
+    device: str
+    def __init__(
+        self, name: str, speaker: str, language: str, device: str, threads: int, allow_tf32: bool, /
+    ) -> None: ...
+    def stream(self, text: str, speed: float, seed: int | None, pause: float, noise: float) -> Speech: ...
+    def phonemes(self, text: str, /) -> str: ...

@@ -23,3 +23,9 @@ add_executable(headrace_spill_tests spill/allocator_test.cpp spill/fake_driver.c
 target_compile_options(headrace_spill_tests PRIVATE -O0)
 target_link_libraries(headrace_spill_tests PRIVATE headrace_spill GTest::gmock GTest::gtest_main)
 add_test(NAME headrace_spill_tests COMMAND headrace_spill_tests)
+
+file(GLOB speech_test_sources CONFIGURE_DEPENDS speech/*.cpp)
+add_executable(headrace_speech_tests ${speech_test_sources})
+target_compile_options(headrace_speech_tests PRIVATE -O0)
+target_link_libraries(headrace_speech_tests PRIVATE headrace_speech GTest::gmock GTest::gtest_main)
+add_test(NAME headrace_speech_tests COMMAND headrace_speech_tests)

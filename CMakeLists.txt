@@ -47,6 +47,10 @@ target_include_directories(headrace PUBLIC include)
 target_link_libraries(headrace PUBLIC headrace_core)
 
 add_subdirectory(src/speech)
+file(GLOB_RECURSE onnx_sources CONFIGURE_DEPENDS src/onnx/*.cpp)
+target_sources(headrace PRIVATE ${onnx_sources})
+target_include_directories(headrace SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
+
 add_subdirectory(src/spill)
 
 if(HEADRACE_CPU)

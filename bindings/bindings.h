@@ -3,6 +3,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <functional>
+
 #include "core/layout.h"
 
 namespace headrace {
@@ -17,8 +19,12 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 // of the scheduler's table, and is aligned differently at each step.
 constexpr bool is_shorter_than_a_vector(int64_t bytes) { return bytes < kVectorBytes; }
 
+// A poll for one run, which lets Ctrl-C through.
+std::function<void()> interrupt_poll();
+
 void bind_budget(nb::module_& module);
 void bind_graph(nb::module_& module);
+void bind_model(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_snapshot(nb::module_& module);
 void bind_spill(nb::module_& module);

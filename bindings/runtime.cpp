@@ -70,6 +70,8 @@ struct PythonExecutable {
 
 }  // namespace
 
+std::function<void()> interrupt_poll() { return signal_poll(); }
+
 void bind_runtime(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def("description", [](Device& self) { return self.backend().description(); })

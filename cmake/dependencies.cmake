@@ -11,6 +11,16 @@ endfunction()
 
 provide_library(fmt fmtlib/fmt 9 9.1.0)
 
+# Only headers, with no CMake package. The subfolder keeps its own build out of ours.
+find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp)
+if(NOT PROTOZERO_INCLUDE_DIR)
+  FetchContent_Declare(protozero
+    GIT_REPOSITORY https://github.com/mapbox/protozero.git GIT_TAG v1.7.1 GIT_SHALLOW ON GIT_SUBMODULES ""
+    SOURCE_SUBDIR include)
+  FetchContent_MakeAvailable(protozero)
+  set(PROTOZERO_INCLUDE_DIR ${protozero_SOURCE_DIR}/include)
+endif()
+
 if(HEADRACE_CPU)
   set(HWY_ENABLE_CONTRIB OFF CACHE BOOL "")
   set(HWY_ENABLE_EXAMPLES OFF CACHE BOOL "")

@@ -68,10 +68,13 @@ struct TensorInfo {
 };
 
 struct ModelOptions {
+  static constexpr int64_t kHostElements = 32768;
   std::string device = "cpu";  // "cpu", "cuda" or "cuda:N".
   int threads = 0;             // On the CPU. 0 leaves the choice to OpenMP: OMP_NUM_THREADS, or one for each core.
   // Lets a GPU round the operands of float32 products to TF32: several times faster, with errors near 1e-3.
   bool allow_tf32 = false;
+  // Light ops on at most this many elements are done on the calling thread, if their operands are there.
+  int64_t host_elements = kHostElements;
 };
 
 struct RunOptions {
@@ -86,7 +89,7 @@ struct ModelStatistics {
   int64_t runs = 0;
   int64_t plans = 0;       // Built, each for one stretch of the model at one size.
   int64_t kernels = 0;     // Launched or replayed.
-  int64_t read_backs = 0;  // Waits for a value that decides a later size.
+  int64_t read_backs = 0;  // Waits for a value that the rest of a run needed on the host.
   int64_t weight_bytes = 0;
   int64_t arena_bytes = 0;  // The most working memory that a run has needed.
 };

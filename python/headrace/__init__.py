@@ -17,6 +17,7 @@ from headrace.errors import (
 if TYPE_CHECKING:
     from headrace.api import accelerate, refresh, report, restore
     from headrace.comparison import Comparison, check
+    from headrace.model import Model
     from headrace.reporting import Report
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "HeadraceWarning",
+    "Model",
     "OutOfMemoryError",
     "OutOfRangeError",
     "Report",
@@ -46,6 +48,7 @@ _MODULE_OF = {
     "Comparison": "comparison",
     "check": "comparison",
     "Report": "reporting",
+    "Model": "model",
 }
 
 

@@ -50,7 +50,18 @@ std::shared_ptr<Device> make_device(const DeviceId& id) {
   throw DeviceError(fmt::format(R"(Headrace has no back end for "{}". Use "cpu" or "cuda".)", id.first));
 }
 
+// Returns the count to put back, or 0.
+int swap_cpu_threads([[maybe_unused]] int count) {
+#ifdef HEADRACE_WITH_CPU
+  if (count > 0) return swap_cpu_thread_count(count);
+#endif
+  return 0;
+}
+
 }  // namespace
+
+CpuThreads::CpuThreads(int count) : before_(swap_cpu_threads(count)) {}
+CpuThreads::~CpuThreads() { swap_cpu_threads(before_); }
 
 std::shared_ptr<Device> open_device(const std::string& name) {
   static std::mutex mutex;

@@ -11,4 +11,16 @@ namespace headrace {
 // The process's one Device for "cpu", "cuda" or "cuda:N". Throws DeviceError, with the remedy, if it cannot be had.
 std::shared_ptr<Device> open_device(const std::string& name);
 
+// While it lives, the CPU kernels that this thread prepares or launches use that many threads. 0 changes nothing.
+class CpuThreads {
+ public:
+  explicit CpuThreads(int count);
+  ~CpuThreads();
+  CpuThreads(const CpuThreads&) = delete;
+  CpuThreads& operator=(const CpuThreads&) = delete;
+
+ private:
+  int before_;
+};
+
 }  // namespace headrace

@@ -243,7 +243,7 @@ void Executable::with_device(const RunArguments& arguments, const std::function<
 void Executable::run(const RunArguments& arguments) {
   with_device(arguments, [&] {
     run_segments(arguments);
-    if (checks_indices_) device_->backend().synchronize(arguments.queue);
+    if (checks_indices_ && !arguments.indices_are_checked) device_->backend().synchronize(arguments.queue);
   });
 }
 

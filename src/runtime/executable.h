@@ -23,6 +23,8 @@ struct RunArguments {
   Queue queue;
   // Called between kernels that are launched one by one. It may throw to cancel the run.
   std::function<void()> poll;
+  // Every index is known to be in range, so the run need not wait for the device to say so.
+  bool indices_are_checked = false;
 };
 
 struct StepTime {

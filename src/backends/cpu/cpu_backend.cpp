@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 #include <hwy/targets.h>
+#include <omp.h>
 
 #include <cstring>
 #include <fstream>
@@ -63,5 +64,11 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> make_cpu_backend() { return std::make_unique<CpuBackend>(); }
+
+int swap_cpu_thread_count(int count) {
+  const int before = omp_get_max_threads();
+  omp_set_num_threads(count);
+  return before;
+}
 
 }  // namespace headrace

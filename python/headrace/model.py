@@ -1,0 +1,124 @@
+"""Runs an ONNX file on NumPy arrays. Nothing here imports PyTorch."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from headrace import _core
+from headrace.errors import UsageError
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output as the file declares it. A size that is left open is None, and so is an open shape."""
+
+    dtype: str
+    shape: tuple[int | None, ...] | None
+
+
+@dataclass(frozen=True)
+class ModelStatistics:
+    """Totals since the model was loaded."""
+
+    runs: int
+    plans: int
+    """Built, each for one stretch of the model at one size."""
+    kernels: int
+    read_backs: int
+    """Waits for a value that the rest of a run needed on the host."""
+    weight_bytes: int
+    arena_bytes: int
+    """The most working memory that a run has needed."""
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    kernel: str
+    operands: str
+    seconds: float
+
+
+def _text(raw: bytes) -> str:
+    return raw.decode(errors="surrogateescape")
+
+
+def _infos(rows: list[tuple[bytes, str, list[int] | None]]) -> dict[str, TensorInfo]:
+    return {
+        _text(name): TensorInfo(dtype, None if shape is None else tuple(size if size >= 0 else None for size in shape))
+        for name, dtype, shape in rows
+    }
+
+
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        raise UsageError(f"The model gives {name}, which NumPy lacks. Install and import ml_dtypes first.") from None
+
+
+class Model:
+    """An ONNX model, ready to run at any size.
+
+    `threads` applies on the CPU; 0 leaves the choice to OpenMP. `allow_tf32` lets a GPU round the operands of float32
+    products. Light ops on at most `host_elements` elements are done on the calling thread instead of by a kernel.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        device: str = "cpu",
+        *,
+        threads: int = 0,
+        allow_tf32: bool = False,
+        host_elements: int | None = None,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"Model takes the path of an .onnx file, not {type(path).__name__}.")
+        self.device = str(device)
+        self._model = _core.Model(path, self.device, threads, allow_tf32, host_elements)
+        self.inputs = _infos(self._model.inputs())
+        self.outputs = _infos(self._model.outputs())
+        self.metadata = {_text(key): _text(value) for key, value in self._model.metadata().items()}
+
+    def run(self, inputs: Mapping[str, ArrayLike], seed: int | None = None) -> dict[str, NDArray[Any]]:
+        """Every output, by name and in the file's order. With a seed, random ops give the same numbers each time."""
+        if seed is not None and not 0 <= seed < 2**64:
+            raise UsageError(f"seed is {seed}. Give a whole number from 0 to 2**64 - 1.")
+        results = {
+            _text(name): data.view(_numpy_dtype(dtype)).reshape(shape)
+            for name, dtype, shape, data in self._model.run(self._given(inputs), seed)
+        }
+        return {name: results[name] for name in self.outputs}
+
+    def profile(self, inputs: Mapping[str, ArrayLike], repeats: int = 3) -> list[KernelTime]:
+        """Runs the model with seed 0, and times each kernel alone as the mean of `repeats` launches."""
+        return [KernelTime(*row) for row in self._model.profile(self._given(inputs), repeats)]
+
+    @property
+    def statistics(self) -> ModelStatistics:
+        return ModelStatistics(*self._model.statistics())
+
+    @staticmethod
+    def supported_ops() -> list[str]:
+        return _core.Model.supported_ops()
+
+    def _given(self, inputs: Mapping[str, ArrayLike]) -> list[tuple[bytes, str, tuple[int, ...], NDArray[np.uint8]]]:
+        if not isinstance(inputs, Mapping):
+            raise UsageError(f"run takes a dict of arrays with the keys {list(self.inputs)}.")
+        given = []
+        for name, value in inputs.items():
+            array = np.asarray(value)
+            # Python's numbers have no dtype of their own, so they take the input's if that keeps their kind.
+            if name in self.inputs and not hasattr(value, "dtype"):
+                wanted = _numpy_dtype(self.inputs[name].dtype)
+                if array.size == 0 or np.can_cast(array.dtype, wanted, "same_kind"):
+                    array = np.asarray(value, wanted)
+            if array.dtype.kind in "OSU":
+                raise UsageError(f"The input {name!r} holds {array.dtype}. Give an array of numbers.")
+            data = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+            given.append((str(name).encode(errors="surrogateescape"), array.dtype.name, array.shape, data))
+        return given

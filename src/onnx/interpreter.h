@@ -1,0 +1,29 @@
+// Runs a prepared network: each node in turn, for the sizes at hand.
+#pragma once
+
+#include "onnx/network.h"
+#include "onnx/session.h"
+
+namespace headrace::onnx {
+
+class Interpreter {
+ public:
+  // Prepares the network, and puts its weights on the device.
+  Interpreter(Network network, const ModelOptions& options);
+
+  const Network& network() const { return network_; }
+  Session& session() { return session_; }
+  // Takes and returns tensors on the host, in the network's order.
+  std::vector<Tensor> run(std::span<const Tensor> inputs, uint64_t seed);
+
+ private:
+  void upload_weights();
+
+  ModelOptions options_;
+  Session session_;  // Before the network, whose constants lie in its memory.
+  Network network_;
+  std::vector<std::vector<Slot>> last_reads_;  // For each node, the slots that nothing later needs.
+  size_t heavy_end_ = 0;                       // All nodes from here on are light.
+};
+
+}  // namespace headrace::onnx

@@ -1,0 +1,19 @@
+// Reads the tensors of a model, from its file or from those beside it.
+#pragma once
+
+#include "onnx/files.h"
+#include "onnx/tensor.h"
+#include "onnx/wire.h"
+
+namespace headrace::onnx {
+
+struct StoredTensor {
+  std::string_view name;
+  int64_t type_code = 0;
+  Tensor tensor;  // Null if we have no such dtype.
+};
+
+// A TensorProto in `file`, which is the model at `path`. Throws Error if its data and its shape disagree.
+StoredTensor read_tensor(Message message, File& file, const std::filesystem::path& path);
+
+}  // namespace headrace::onnx

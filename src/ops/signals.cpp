@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "ops/require.h"
 
@@ -76,7 +77,8 @@ TensorType ResizeLinear::infer(OperandTypes operands) const {
   const Require require(kName, operands);
   require.count(1);
   const Shape& x = float32s(require, 0, 3).shape;
-  require.that(multiplier >= 0 && divisor > 0 && centre >= 0, "the scale must be positive");
+  require.that(multiplier >= 0 && divisor > 0 && std::isfinite(multiplier + centre),
+               "the scale must be positive and finite");
   return float32({x[0], size, x[2]});
 }
 

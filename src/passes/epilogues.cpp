@@ -1,5 +1,6 @@
 // Moves an elementwise op into the kernel that computes its operand, which saves one write and one read.
 #include <algorithm>
+#include <cmath>
 
 #include "graph/build.h"
 #include "passes/matching.h"
@@ -7,17 +8,6 @@
 
 namespace headrace::rules {
 namespace {
-
-// The opcode of a node that is one instruction on its operands, in order, with no change of dtype.
-std::optional<Opcode> sole_opcode(const Graph& graph, Value value) {
-  const Node& node = graph[value];
-  const auto* op = node.as<Elementwise>();
-  if (op == nullptr || op->program.size() != 1 || arity(op->program[0].opcode) != std::ssize(node.operands)) return {};
-  for (size_t i = 0; i < node.operands.size(); ++i) {
-    if (op->program[0].registers.at(i) != i || graph.dtype(node.operands[i]) != node.type.dtype) return {};
-  }
-  return op->program[0].opcode;
-}
 
 Activation activation_at(const Graph& graph, Value value) {
   switch (sole_opcode(graph, value).value_or(Opcode::kConstant)) {
@@ -29,11 +19,17 @@ Activation activation_at(const Graph& graph, Value value) {
   }
 }
 
+// Nothing has been fused after the residual, where only a Conv1d has further steps.
+bool ends_at_residual(const Node& node) {
+  const auto* conv = node.as<Conv1d>();
+  return conv == nullptr || (conv->scale == 1 && node.operands[Conv1d::kAddend] == kNoValue);
+}
+
 // The node's op if it is a T with no activation or residual yet.
 template <class T>
 const T* without_epilogue(const Node& node) {
   const T* op = node.as<T>();
-  if (op == nullptr || op->activation != Activation::kNone) return nullptr;
+  if (op == nullptr || op->activation != Activation::kNone || !ends_at_residual(node)) return nullptr;
   if constexpr (requires { op->gated; }) {
     if (op->gated) return nullptr;
   }
@@ -67,16 +63,17 @@ Value on_either_side(Rewriter& rewriter, Value value, Opcode opcode, Fuse fuse) 
   return fused != kNoValue ? fused : fuse(operands[1], operands[0]);
 }
 
-template <class T>
+template <class T, size_t kPosition = T::kResidual>
 Value fuse_residual_into(Rewriter& rewriter, Value value) {
   Graph& graph = rewriter.graph();
   return on_either_side(rewriter, value, Opcode::kAdd, [&](Value product, Value residual) {
     const ViewChain chain(graph, product);
-    if (graph[chain.source].as<T>() == nullptr || graph[chain.source].operands[T::kResidual] != kNoValue ||
-        graph[residual].as<Broadcast>() != nullptr || !is_private(rewriter, chain)) {
+    if (graph[chain.source].as<T>() == nullptr || graph[chain.source].operands[kPosition] != kNoValue ||
+        !ends_at_residual(graph[chain.source]) || graph[residual].as<Broadcast>() != nullptr ||
+        !is_private(rewriter, chain)) {
       return kNoValue;
     }
-    return with_operand(graph, chain, T::kResidual, chain.backward(graph, residual));
+    return with_operand(graph, chain, kPosition, chain.backward(graph, residual));
   });
 }
 
@@ -123,8 +120,8 @@ Value fuse_activation(Rewriter& rewriter, Value value) {
   if (activation == Activation::kNone) return kNoValue;
   const ViewChain chain(graph, graph[value].operands[0]);
   if (!is_private(rewriter, chain)) return kNoValue;
-  for (const auto fuse :
-       {&with_activation<GroupNorm>, &with_activation<LayerNorm>, &with_activation<Linear>, &with_activation<Conv2d>}) {
+  for (const auto fuse : {&with_activation<GroupNorm>, &with_activation<LayerNorm>, &with_activation<Linear>,
+                          &with_activation<Conv2d>, &with_activation<Conv1d>}) {
     if (const Value fused = fuse(graph, chain, activation); fused != kNoValue) return fused;
   }
   return kNoValue;
@@ -152,8 +149,31 @@ Value fuse_shift(Rewriter& rewriter, Value value) {
 // (convolution or product) + r -> the same with a residual. Convolutions go first: a residual block's shortcut is a
 // product, which can then run early and let the block's input be overwritten.
 Value fuse_residual(Rewriter& rewriter, Value value) {
-  const Value fused = fuse_residual_into<Conv2d>(rewriter, value);
-  return fused != kNoValue ? fused : fuse_residual_into<Linear>(rewriter, value);
+  if (sole_opcode(rewriter.graph(), value) != Opcode::kAdd) return kNoValue;
+  for (const auto fuse : {&fuse_residual_into<Conv2d>, &fuse_residual_into<Conv1d>,
+                          &fuse_residual_into<Conv1d, Conv1d::kAddend>, &fuse_residual_into<Linear>}) {
+    if (const Value fused = fuse(rewriter, value); fused != kNoValue) return fused;
+  }
+  return kNoValue;
+}
+
+// A 1D convolution times, or over, a constant -> the same with a scale
+Value fuse_scale(Rewriter& rewriter, Value value) {
+  Graph& graph = rewriter.graph();
+  const auto scaled = [&](Value product, std::optional<float> factor) {
+    if (!factor || !std::isnormal(*factor)) return kNoValue;
+    const ViewChain chain(graph, product);
+    const auto* conv = graph[chain.source].as<Conv1d>();
+    if (conv == nullptr || conv->scale != 1 || !is_private(rewriter, chain)) return kNoValue;
+    Conv1d fused = *conv;
+    fused.scale = *factor;
+    return chain.forward(graph, graph.add(fused, graph[chain.source].operands));
+  };
+  if (sole_opcode(graph, value) == Opcode::kDiv) {
+    return scaled(graph[value].operands[0], 1 / constant_at(graph, graph[value].operands[1]).value_or(INFINITY));
+  }
+  return on_either_side(rewriter, value, Opcode::kMul,
+                        [&](Value product, Value factor) { return scaled(product, constant_at(graph, factor)); });
 }
 
 }  // namespace headrace::rules

@@ -6,6 +6,11 @@
 
 namespace headrace::rules {
 
+// The opcode of a node that is one instruction on its operands, in order, with no change of dtype.
+std::optional<Opcode> sole_opcode(const Graph& graph, Value value);
+// The number that fills a float32 constant, or any view of one.
+std::optional<float> constant_at(const Graph& graph, Value value);
+
 // Nothing else reads the chain's source or its views, so the unfused result is not needed.
 inline bool is_private(const Rewriter& rewriter, const ViewChain& chain, int32_t readers_of_value = 1) {
   int32_t readers = readers_of_value;

@@ -24,6 +24,7 @@ constexpr std::array kPasses{
     Pass{"drop_widening", on_each_node<rules::drop_widening>},
     Pass{"fuse_affine", on_each_node<rules::fuse_affine>},
     Pass{"fold_pad_into_conv", on_each_node<rules::fold_pad_into_conv>},
+    Pass{"fuse_prologue", on_each_node<rules::fuse_prologue>},
     Pass{"lower_pad", on_each_node<rules::lower_pad>},
     Pass{"fold_upsample_into_conv", on_each_node<rules::fold_upsample_into_conv>},
     Pass{"fuse_shift", on_each_node<rules::fuse_shift>},
@@ -31,6 +32,7 @@ constexpr std::array kPasses{
     Pass{"fuse_gate", on_each_node<rules::fuse_gate>},
     Pass{"fuse_activation", on_each_node<rules::fuse_activation>},
     Pass{"fuse_residual", on_each_node<rules::fuse_residual>},
+    Pass{"fuse_scale", on_each_node<rules::fuse_scale>},
     Pass{"group_linears", rules::group_linears},
     Pass{"fuse_elementwise", on_each_node<rules::fuse_elementwise>},
 };

@@ -15,10 +15,13 @@ Value pointwise_conv_to_linear(Rewriter& rewriter, Value value);
 Value drop_widening(Rewriter& rewriter, Value value);
 Value fuse_affine(Rewriter& rewriter, Value value);
 
+Value fuse_prologue(Rewriter& rewriter, Value value);
+
 Value fuse_gate(Rewriter& rewriter, Value value);
 Value fuse_activation(Rewriter& rewriter, Value value);
 Value fuse_shift(Rewriter& rewriter, Value value);
 Value fuse_residual(Rewriter& rewriter, Value value);
+Value fuse_scale(Rewriter& rewriter, Value value);
 
 void group_linears(Rewriter& rewriter, const Capabilities& capabilities);
 

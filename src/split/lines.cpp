@@ -38,6 +38,7 @@ std::optional<Lines> follow(const Graph& graph, Value value, Value operand, Line
 Lines lines_of(const Graph& graph, Value value, const std::vector<Lines>& known) {
   const Node& node = graph[value];
   const Shape& shape = node.type.shape;
+  if (node.as<Conv1d>() != nullptr) return {lines_along(shape, 1).all, shape[1], shape[1] > 1};
   if (node.as<Conv2d>() != nullptr || node.as<Pool2d>() != nullptr || node.as<ResizeNearest>() != nullptr ||
       node.as<Attention>() != nullptr) {
     // A one-dimensional convolution has a height of 1.

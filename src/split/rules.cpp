@@ -106,6 +106,29 @@ class Rules {
     return source.length() > 0 && cut({Conv2d::kResidual});
   }
 
+  bool operator()(Conv1d& op) {
+    if (cut_.axis == 0) return cut({Conv1d::kX, Conv1d::kFactors, Conv1d::kResidual, Conv1d::kAddend});
+    if (cut_.axis != 1 || cut_.repeats != 1) return false;
+    const int64_t size = operand_shape(Conv1d::kX)[1];
+    const int64_t reach = (operand_shape(Conv1d::kWeight)[2] - 1) * op.dilation + 1;
+    Cut& source = reads_[Conv1d::kX].cut;
+    if (op.transposed) {
+      // In the uncropped result. The strip of x starts early enough that cropping alone gives the piece.
+      const int64_t begin = cut_.begin + op.pad_before;
+      const int64_t end = cut_.end + op.pad_before;
+      source = {1, 1, std::max<int64_t>(begin - reach + 1, 0) / op.stride, std::min(ceil_div(end, op.stride), size)};
+      op.pad_before = begin - source.begin * op.stride;
+      op.pad_after = (source.end - 1) * op.stride + reach - end;
+    } else {
+      const int64_t begin = cut_.begin * op.stride - op.pad_before;
+      const int64_t end = (cut_.end - 1) * op.stride - op.pad_before + reach;
+      source = {1, 1, std::max<int64_t>(begin, 0), std::min(end, size)};
+      op.pad_before = source.begin - begin;
+      op.pad_after = end - source.end;
+    }
+    return source.length() > 0 && cut({Conv1d::kResidual, Conv1d::kAddend});
+  }
+
   // Its padding is the same on both sides, so windows that reach into it are computed and not used.
   bool operator()(Pool2d& op) {
     if (!is_spatial()) return (cut_.axis == 0 || cut_.axis == 3) && cut_all();

@@ -15,6 +15,7 @@ constexpr double kHostCostForEachByte = 100;
 
 int64_t multiply_adds_for_each_result(const Graph& graph, const Node& node) {
   const auto shape = [&](size_t operand) -> const Shape& { return graph.shape(node.operands[operand]); };
+  if (node.as<Conv1d>() != nullptr) return element_count(shape(Conv1d::kWeight)) / node.type.shape.back();
   if (node.as<Conv2d>() != nullptr) return element_count(shape(Conv2d::kWeight)) / node.type.shape.back();
   if (node.as<Attention>() != nullptr) return 2 * shape(Attention::kKey)[1];
   const bool product =

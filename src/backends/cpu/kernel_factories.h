@@ -23,5 +23,11 @@ std::unique_ptr<Kernel> prepare(const LayerNorm& op, const KernelSpec& spec);
 std::unique_ptr<Kernel> prepare(const Softmax& op, const KernelSpec& spec);
 std::unique_ptr<Kernel> prepare(const Reduce& op, const KernelSpec& spec);
 std::unique_ptr<Kernel> prepare(const Attention& op, const KernelSpec& spec);
+std::unique_ptr<Kernel> prepare(const Conv1d& op, const KernelSpec& spec);
+std::unique_ptr<Kernel> prepare(const NormFactors& op, const KernelSpec& spec);
+std::unique_ptr<Kernel> prepare(const Lstm& op, const KernelSpec& spec);
+std::unique_ptr<Kernel> prepare(const ResizeLinear& op, const KernelSpec& spec);
+std::unique_ptr<Kernel> prepare(const CumulativeSum& op, const KernelSpec& spec);
+std::unique_ptr<Kernel> prepare(const Noise& op, const KernelSpec& spec);
 
 }  // namespace headrace::cpu

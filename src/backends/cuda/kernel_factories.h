@@ -22,6 +22,12 @@ std::unique_ptr<Kernel> prepare(const LayerNorm& op, const KernelSpec& spec, con
 std::unique_ptr<Kernel> prepare(const Softmax& op, const KernelSpec& spec, const DeviceInfo& device);
 std::unique_ptr<Kernel> prepare(const Reduce& op, const KernelSpec& spec, const DeviceInfo& device);
 std::unique_ptr<Kernel> prepare(const Attention& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Conv1d& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const NormFactors& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Lstm& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const ResizeLinear& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const CumulativeSum& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Noise& op, const KernelSpec& spec, const DeviceInfo& device);
 
 // Where a gather reports an index outside its table: host memory that the device can write.
 struct IndexFault {

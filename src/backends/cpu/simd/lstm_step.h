@@ -1,0 +1,23 @@
+// The two halves of one step of an LSTM, in float32.
+#pragma once
+
+#include "backends/cpu/matrix.h"
+
+namespace headrace::cpu {
+
+// sums[row] = weight[row] . hidden, where `hidden` is padded with zeros.
+void multiply_rows(const Matrix& weight, const float* hidden, float* sums);
+
+// What the three sources give one gate. The bias may be null.
+struct GateTerms {
+  Source input, recurrent, bias;
+};
+
+struct LstmGates {
+  GateTerms input, forget, cell, output;
+};
+
+// Updates the first `size` of each state, and leaves their padding alone.
+void update_states(const LstmGates& gates, int64_t size, float* hidden, float* cell);
+
+}  // namespace headrace::cpu

@@ -1,0 +1,21 @@
+#include "passes/matching.h"
+
+namespace headrace::rules {
+
+std::optional<Opcode> sole_opcode(const Graph& graph, Value value) {
+  const Node& node = graph[value];
+  const auto* op = node.as<Elementwise>();
+  if (op == nullptr || op->program.size() != 1 || arity(op->program[0].opcode) != std::ssize(node.operands)) return {};
+  for (size_t i = 0; i < node.operands.size(); ++i) {
+    if (op->program[0].registers.at(i) != i || graph.dtype(node.operands[i]) != node.type.dtype) return {};
+  }
+  return op->program[0].opcode;
+}
+
+std::optional<float> constant_at(const Graph& graph, Value value) {
+  while (is_view(graph[value].op)) value = graph[value].operands[0];
+  if (graph.dtype(value) != DType::kFloat32 || sole_opcode(graph, value) != Opcode::kConstant) return {};
+  return graph[value].as<Elementwise>()->program[0].constant;
+}
+
+}  // namespace headrace::rules

@@ -68,10 +68,16 @@ Tensor softmax(Call& call) {
 }
 
 Tensor log_softmax(Call& call) {
-  const Tensor& x = call.in(0);
+  const Tensor x = call.in(0).dtype() == DType::kFloat64 ? call.in(0) : call.cast(call.in(0), DType::kFloat32);
   const Dims axes{checked_axis(call.node().integer("axis", -1), x.rank())};
+  const Tensor zero = Tensor::filled(x.dtype(), {}, 0);
   const Tensor shifted = call.apply(kSub, x, call.reduce(x, axes, Reduction::kMax));
-  return call.apply(kSub, shifted, call.apply(kLog, call.reduce(call.apply(kExp, shifted), axes, Reduction::kSum)));
+  // The maximum's own 1 is kept out of the sum, which would round a tiny rest away: log(1 + r) is softplus(log(r)).
+  const Tensor is_top = call.apply(kEqual, shifted, zero);
+  const Tensor ties = call.apply(kSub, call.reduce(is_top, axes, Reduction::kSum), 1);
+  const Tensor lower = call.reduce(call.apply(kSub, call.apply(kExp, shifted), is_top), axes, Reduction::kSum);
+  const Tensor log_sum = call.apply(kSoftplus, call.apply(kLog, call.apply(kAdd, lower, ties)));
+  return call.apply(kSub, {shifted, log_sum}, call.in(0).dtype());
 }
 
 template <Reduction kReduction>

@@ -149,23 +149,27 @@ Tensor pad(Call& call) {
   const std::string_view mode = call.node().text("mode", "constant");
   Dims before = Dims::filled(y.rank(), 0);
   Dims after = before;
-  for (int64_t i = 0; i < axes.size(); ++i) {
-    const int64_t axis = axes[i];
-    const int64_t front = std::clamp(pads[i], -2 * kMostElements, 2 * kMostElements);
-    const int64_t back = std::clamp(pads[axes.size() + i], -2 * kMostElements, 2 * kMostElements);
-    before[axis] = std::max<int64_t>(front, 0);
-    after[axis] = std::max<int64_t>(back, 0);
-    y = call.slice(y, axis, before[axis] - front, y.size(axis) - (before[axis] - front) - (after[axis] - back));
+  Dims cut_before = before;
+  Dims cut_after = before;
+  for (int64_t i = 0; i < pads.size(); ++i) {
+    const int64_t amount = std::clamp(pads[i], -2 * kMostElements, 2 * kMostElements);
+    Dims& side = i < axes.size() ? (amount < 0 ? cut_before : before) : (amount < 0 ? cut_after : after);
+    side[axes[i % axes.size()]] = std::abs(amount);
+  }
+  if (mode == "constant") {
+    const Tensor& given = call.optional(2);
+    const Tensor filler = given && given.elements() > 0 ? given : Tensor::filled(y.dtype(), {}, 0);
+    expect(filler.elements() == 1 && filler.dtype() == y.dtype(), "The constant must be one number of the same dtype.");
+    y = call.pad(y, before, after, filler);
+  }
+  for (const int64_t axis : axes) {
+    y = call.slice(y, axis, cut_before[axis], y.size(axis) - cut_before[axis] - cut_after[axis]);
     if (mode == "constant" || before[axis] + after[axis] == 0) continue;
     y = call.concat(std::array{margin(call, y, axis, -before[axis], before[axis], mode), y,
                                margin(call, y, axis, y.size(axis), after[axis], mode)},
                     axis);
   }
-  if (mode != "constant") return y;
-  const Tensor& given = call.optional(2);
-  const Tensor filler = given && given.elements() > 0 ? given : Tensor::filled(y.dtype(), {}, 0);
-  expect(filler.elements() == 1 && filler.dtype() == y.dtype(), "The constant must be one number of the same dtype.");
-  return call.pad(y, before, after, filler);
+  return y;
 }
 
 std::string refuse_pad(const NetworkNode& node) {

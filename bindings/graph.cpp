@@ -26,7 +26,11 @@ void bind_enums(nb::module_& module) {
       .value("FLOAT64", DType::kFloat64)
       .value("INT64", DType::kInt64)
       .value("INT32", DType::kInt32)
-      .value("BOOL", DType::kBool);
+      .value("BOOL", DType::kBool)
+      .value("UINT8", DType::kUInt8)
+      .value("INT8", DType::kInt8)
+      .value("FLOAT8_E4M3", DType::kFloat8E4M3)
+      .value("FLOAT8_E5M2", DType::kFloat8E5M2);
   nb::enum_<Reduce::Kind>(module, "Reduction")
       .value("SUM", Reduce::Kind::kSum)
       .value("MEAN", Reduce::Kind::kMean)
@@ -43,7 +47,9 @@ void bind_enums(nb::module_& module) {
            {"EXP", kExp}, {"LOG", kLog}, {"SQRT", kSqrt}, {"RSQRT", kRsqrt}, {"SIN", kSin}, {"COS", kCos},
            {"TANH", kTanh}, {"ERF", kErf}, {"SIGMOID", kSigmoid}, {"SILU", kSilu}, {"GELU", kGelu},
            {"GELU_TANH", kGeluTanh}, {"FLOOR", kFloor}, {"CEIL", kCeil},
-           {"ROUND", kRound}, {"ATAN", kAtan}, {"ATAN2", kAtan2}, {"LEAKY_RELU", kLeakyRelu}, {"SOFTPLUS", kSoftplus}}) {
+           {"ROUND", kRound}, {"ATAN", kAtan}, {"ATAN2", kAtan2}, {"LEAKY_RELU", kLeakyRelu}, {"SOFTPLUS", kSoftplus},
+           {"BIT_AND", kBitAnd}, {"BIT_OR", kBitOr}, {"BIT_XOR", kBitXor}, {"SHIFT_LEFT", kShiftLeft},
+           {"SHIFT_RIGHT", kShiftRight}}) {
     opcodes.value(name, opcode);
   }
   // clang-format on

@@ -18,14 +18,22 @@ namespace {
 
 using Addresses = std::vector<uintptr_t>;
 
-// Lets Ctrl-C through during a long run on the CPU, without taking the GIL at every kernel.
+// A context variable that may hold a host's function, which raises to cancel a run. It lives as long as the process.
+PyObject* cancel_check() {
+  static PyObject* const variable = PyContextVar_New("cancel_check", nullptr);
+  return variable;
+}
+
+// Lets Ctrl-C and a host's Cancel through during a long run on the CPU, without taking the GIL at every kernel.
 std::function<void()> signal_poll() {
   using Clock = std::chrono::steady_clock;
   constexpr std::chrono::milliseconds kInterval{50};
   return [next = Clock::now() + kInterval, kInterval]() mutable {
     if (Clock::now() < next) return;
     const nb::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    PyObject* check = nullptr;
+    if (PyErr_CheckSignals() != 0 || PyContextVar_Get(cancel_check(), nullptr, &check) != 0) throw nb::python_error();
+    if (check != nullptr) nb::steal(check)();
     next = Clock::now() + kInterval;
   };
 }
@@ -77,6 +85,7 @@ void bind_runtime(nb::module_& module) {
       .def("description", [](Device& self) { return self.backend().description(); })
       .def("arena_bytes", &Device::arena_bytes, WithoutGil());
   module.def("open_device", open_device, WithoutGil());
+  module.attr("cancel_check") = nb::borrow(cancel_check());
 
   nb::class_<PythonExecutable>(module, "Executable")
       .def(nb::init<const std::shared_ptr<Device>&, const Graph&, std::optional<int64_t>>(), nb::arg(), nb::arg(),
@@ -87,6 +96,8 @@ void bind_runtime(nb::module_& module) {
       .def("arena_bytes", [](const PythonExecutable& self) { return self.executable->arena_bytes(); })
       .def("split_ops", [](const PythonExecutable& self) { return self.executable->split_ops(); })
       .def("kernel_names", [](const PythonExecutable& self) { return self.executable->kernel_names(); })
+      .def(
+          "release", [](PythonExecutable& self) { self.executable->release(); }, WithoutGil())
       .def("replays", [](const PythonExecutable& self) { return self.executable->replays(); })
       .def(
           "run",

@@ -89,6 +89,10 @@ class Program:
         held_bytes = executable.held_bytes() + (weight_bytes if self._tenant is None else 0)
         self._report.peak_bytes = max(self._report.peak_bytes, held_bytes)
 
+    def release(self) -> None:
+        for executable in filter(None, (self.executable, self._widened)):
+            executable.release()
+
     def _note_overflow(self, mended: bool) -> None:
         note = (
             "the VAE overflowed float16 and was run again in float32; load it in bfloat16 to save that time"
@@ -130,3 +134,9 @@ class Programs:
                     self._kernel_count -= self._programs.popitem(last=False)[1].kernels.total()
             self._programs.move_to_end(key)
             return self._programs[key]
+
+    def release(self) -> None:
+        """Gives back the working memory, and keeps the plans."""
+        with self._lock:
+            for program in self._programs.values():
+                program.release()

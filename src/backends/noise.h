@@ -4,13 +4,8 @@
 #include <cmath>
 #include <cstdint>
 
+#include "backends/host_device.h"
 #include "ops/signals.h"
-
-#ifdef __CUDACC__
-#define HEADRACE_HOST_DEVICE __host__ __device__
-#else
-#define HEADRACE_HOST_DEVICE
-#endif
 
 namespace headrace {
 

@@ -63,6 +63,13 @@ Value kept_slice(Graph& graph, Value x, int64_t axis, int64_t start, int64_t len
   return slice(graph, x, axis, start, length);
 }
 
+Domain domain_of(DType dtype) {
+  if (dtype == DType::kFloat64) return Domain::kDouble;
+  return is_float(dtype) ? Domain::kFloat : Domain::kInteger;
+}
+
+bool is_narrower(Domain a, Domain b) { return a != b && (a == Domain::kInteger || b == Domain::kDouble); }
+
 }  // namespace
 
 Value replace_slice(Graph& graph, Value x, Value part, int64_t axis, int64_t start) {
@@ -85,26 +92,23 @@ Value constant(Graph& graph, float number, const TensorType& type) {
 Value cast(Graph& graph, Value x, DType dtype) {
   const DType from = graph.dtype(x);
   if (from == dtype) return x;
-  if ((from == DType::kFloat64 && !is_float(dtype)) || (dtype == DType::kFloat64 && !is_float(from))) {
-    throw ShapeError(fmt::format("A cast from {} to {} needs float64 arithmetic.", name_of(from), name_of(dtype)));
-  }
   if (graph[x].as<Broadcast>() != nullptr) {
     const Shape shape = graph.shape(x);
     return broadcast(graph, cast(graph, graph[x].operands[0], dtype), shape);
   }
-  const Domain domain = is_float(from) || is_float(dtype) ? Domain::kFloat : Domain::kInteger;
-  return graph.add(Elementwise{.result = {dtype, graph.shape(x)}, .domain = domain}, {x});
+  return graph.add(Elementwise{.result = {dtype, graph.shape(x)},
+                               .domain = std::max(domain_of(from), domain_of(dtype), is_narrower)},
+                   {x});
 }
 
 Value apply(Graph& graph, Opcode opcode, const std::vector<Value>& operands, DType result) {
   if (std::ssize(operands) != arity(opcode)) throw ShapeError("An instruction has the wrong number of operands.");
   Elementwise op{.result = {result, {}}, .program = {{.opcode = opcode, .registers = {0, 1, 2}}}};
-  bool floats = is_float_only(opcode) || is_float(result);
+  op.domain = std::max(is_float_only(opcode) ? Domain::kFloat : Domain::kInteger, domain_of(result), is_narrower);
   for (const Value operand : operands) {
     op.result.shape = broadcast_shapes(op.result.shape, graph.shape(operand));
-    floats = floats || is_float(graph.dtype(operand));
+    op.domain = std::max(op.domain, domain_of(graph.dtype(operand)), is_narrower);
   }
-  op.domain = floats ? Domain::kFloat : Domain::kInteger;
   std::vector<Value> widened;
   widened.reserve(operands.size());
   for (const Value operand : operands) widened.push_back(broadcast(graph, operand, op.result.shape));

@@ -11,6 +11,7 @@ TensorType Elementwise::infer(OperandTypes operands) const {
   for (size_t i = 0; i < operands.size(); ++i) {
     require.that(require.present(i).shape == result.shape, "each operand must have the result's shape");
   }
+  require.that(!is_float(result.dtype) || size_bytes(result.dtype) > 1, "8-bit floats can only be read");
   size_t defined = operands.size();
   for (const Instruction& instruction : program) {
     require.that(domain != Domain::kInteger || !is_float_only(instruction.opcode), "an instruction needs floats");

@@ -12,6 +12,7 @@ bool gives_truth_value(Opcode opcode) {
 // Storing the result and loading it again changes the last register by no more than a rounding instruction does.
 bool stays_in_register(const Elementwise& op) {
   if (op.result.dtype == DType::kBool) return !op.program.empty() && gives_truth_value(op.program.back().opcode);
+  if (op.domain == Domain::kDouble) return op.result.dtype == DType::kFloat64;
   return op.domain == Domain::kFloat ? is_compute_float(op.result.dtype) : op.result.dtype == DType::kInt64;
 }
 

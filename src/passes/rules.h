@@ -16,6 +16,7 @@ Value drop_widening(Rewriter& rewriter, Value value);
 Value fuse_affine(Rewriter& rewriter, Value value);
 
 Value fuse_prologue(Rewriter& rewriter, Value value);
+Value merge_low_rank(Rewriter& rewriter, Value value);
 
 Value fuse_gate(Rewriter& rewriter, Value value);
 Value fuse_activation(Rewriter& rewriter, Value value);

@@ -88,6 +88,15 @@ Executable::~Executable() {
   if (claimed_bytes_) device_->drop_claim(*claimed_bytes_);
 }
 
+void Executable::release() {
+  const std::scoped_lock lock(device_->mutex_);
+  if (!claimed_bytes_ || device_->running_) return;
+  for (Segment& segment : segments_) segment.recording.reset();
+  runs_at_these_addresses_ = 0;
+  device_->drop_claim(*claimed_bytes_);
+  claimed_bytes_.reset();
+}
+
 void Executable::keep_within(std::shared_ptr<Tenant> tenant) {
   residency_ = std::make_unique<Residency>(std::move(tenant), *plan_);
   arena_limit_bytes_.reset();

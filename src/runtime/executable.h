@@ -51,6 +51,8 @@ class Executable {
 
   // Queues the work. Safe to call from several threads; runs on one device take turns.
   void run(const RunArguments& arguments);
+  // Gives back the recordings and the claim on the arena. The plan stays, and the next run takes them again.
+  void release();
   // Times each step alone, as the mean of `repeats` launches. The outputs are left holding garbage.
   std::vector<StepTime> profile(const RunArguments& arguments, int repeats);
 

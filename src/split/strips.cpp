@@ -13,7 +13,7 @@ namespace {
 // x again, from a kernel that can write it with any strides.
 Value moved(Graph& graph, Value x) {
   const TensorType type = graph.type(x);
-  if (type.dtype == DType::kFloat64) return graph.add(Copy{}, {x});
+  if (is_float(type.dtype) && !is_compute_float(type.dtype)) return graph.add(Copy{}, {x});
   return graph.add(Elementwise{.result = type, .domain = is_float(type.dtype) ? Domain::kFloat : Domain::kInteger},
                    {x});
 }

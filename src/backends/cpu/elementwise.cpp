@@ -1,10 +1,10 @@
 // Runs an elementwise program one instruction at a time on blocks that stay in the L1 cache, so a whole chain costs one
-// pass over memory. Any strides and dtypes; float32 or int64 registers. Memory-bound but for long programs.
+// pass over memory. Any strides and dtypes; float32, float64 or int64 registers. Memory-bound if short.
 #include "backends/cpu/kernel_factories.h"
 #include "backends/cpu/op_kernel.h"
 #include "backends/cpu/simd/instructions.h"
 #include "backends/cpu/strided.h"
-#include "core/error.h"
+#include "backends/scalar_instructions.h"
 
 namespace headrace::cpu {
 namespace {
@@ -12,7 +12,21 @@ namespace {
 constexpr int64_t kBlockElements = 512;
 constexpr size_t kRegisters = Elementwise::kMaxOperands + Elementwise::kMaxInstructions;
 
-using cpu::execute;  // The one on floats, which the one on integers would hide.
+using cpu::execute;  // The one on float32, which the one on other numbers would hide.
+
+// For comparisons and logic.
+template <typename Number>
+bool holds(Opcode opcode, Number a, Number b) {
+  switch (opcode) {
+    case Opcode::kNot: return a == 0;
+    case Opcode::kEqual: return a == b;
+    case Opcode::kNotEqual: return a != b;
+    case Opcode::kLess: return a < b;
+    case Opcode::kLessEqual: return a <= b;
+    case Opcode::kAnd: return a != 0 && b != 0;
+    default: return a != 0 || b != 0;
+  }
+}
 
 int64_t evaluate(const Instruction& instruction, int64_t a, int64_t b, int64_t c) {
   // Unsigned arithmetic wraps on overflow, as PyTorch's does.
@@ -23,24 +37,38 @@ int64_t evaluate(const Instruction& instruction, int64_t a, int64_t b, int64_t c
     case Opcode::kNeg: return static_cast<int64_t>(-unsigned_a);
     case Opcode::kAbs: return a < 0 ? static_cast<int64_t>(-unsigned_a) : a;
     case Opcode::kRelu: return std::max<int64_t>(a, 0);
-    case Opcode::kNot: return a == 0;
     case Opcode::kAdd: return static_cast<int64_t>(unsigned_a + unsigned_b);
     case Opcode::kSub: return static_cast<int64_t>(unsigned_a - unsigned_b);
     case Opcode::kMul: return static_cast<int64_t>(unsigned_a * unsigned_b);
     case Opcode::kMin: return std::min(a, b);
     case Opcode::kMax: return std::max(a, b);
-    case Opcode::kEqual: return a == b;
-    case Opcode::kNotEqual: return a != b;
-    case Opcode::kLess: return a < b;
-    case Opcode::kLessEqual: return a <= b;
-    case Opcode::kAnd: return a != 0 && b != 0;
-    case Opcode::kOr: return a != 0 || b != 0;
     case Opcode::kSelect: return a != 0 ? b : c;
-    default: throw InternalError("An integer elementwise program holds an instruction that only floats have.");
+    default:
+      return is_integer_only(instruction.opcode) ? apply_to_bits(instruction.opcode, a, b)
+                                                 : holds(instruction.opcode, a, b);
   }
 }
 
-void execute(const Instruction& instruction, const std::array<const int64_t*, 3>& arguments, int64_t* result,
+double evaluate(const Instruction& instruction, double a, double b, double c) {
+  switch (instruction.opcode) {
+    case Opcode::kConstant: return instruction.constant;
+    case Opcode::kNeg: return -a;
+    case Opcode::kAbs: return std::abs(a);
+    case Opcode::kRelu: return a < 0 ? 0 : a;
+    case Opcode::kAdd: return a + b;
+    case Opcode::kSub: return a - b;
+    case Opcode::kMul: return a * b;
+    case Opcode::kMin: return a < b || std::isnan(a) ? a : b;
+    case Opcode::kMax: return a > b || std::isnan(a) ? a : b;
+    case Opcode::kSelect: return a != 0 ? b : c;
+    default:
+      return is_float_only(instruction.opcode) ? apply_to_doubles(instruction.opcode, a, b)
+                                               : holds(instruction.opcode, a, b);
+  }
+}
+
+template <typename Number>
+void execute(const Instruction& instruction, const std::array<const Number*, 3>& arguments, Number* result,
              int64_t count) {
   const auto read = [&](int argument, int64_t i) { return arguments[argument] ? arguments[argument][i] : 0; };
   for (int64_t i = 0; i < count; ++i) result[i] = evaluate(instruction, read(0, i), read(1, i), read(2, i));
@@ -110,6 +138,7 @@ class ElementwiseKernel final : public OpKernel<Elementwise> {
 
 std::unique_ptr<Kernel> prepare(const Elementwise& op, const KernelSpec& spec) {
   if (op.domain == Domain::kInteger) return std::make_unique<ElementwiseKernel<int64_t, DType::kInt64>>(op, spec);
+  if (op.domain == Domain::kDouble) return std::make_unique<ElementwiseKernel<double, DType::kFloat64>>(op, spec);
   return std::make_unique<ElementwiseKernel<float, DType::kFloat32>>(op, spec);
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "backends/cpu/float8.h"
 #include "backends/cpu/simd/pack.h"
 
 namespace headrace::cpu {
@@ -12,7 +13,7 @@ void copy_each(const std::byte* from, int64_t from_stride, std::byte* to, int64_
   for (int64_t i = 0; i < count; ++i) std::memcpy(to + i * to_stride * kBytes, from + i * from_stride * kBytes, kBytes);
 }
 
-// Calls `visit` with a value of the C++ type of `dtype`, which is not a 16-bit float.
+// Calls `visit` with a value of the C++ type of `dtype`, which is not a float of 8 or 16 bits.
 template <typename Visit>
 void with_native_type(DType dtype, Visit visit) {
   switch (dtype) {
@@ -20,8 +21,16 @@ void with_native_type(DType dtype, Visit visit) {
     case DType::kInt64: return visit(int64_t{});
     case DType::kInt32: return visit(int32_t{});
     case DType::kBool: return visit(bool{});
+    case DType::kUInt8: return visit(uint8_t{});
+    case DType::kInt8: return visit(int8_t{});
     default: return visit(float{});
   }
+}
+
+template <typename Float8>
+void widen(Source from, Target to, int64_t count) {
+  std::transform(from.as<Float8>(), from.as<Float8>() + count, to.as<float>(),
+                 [](Float8 x) { return static_cast<float>(x); });
 }
 
 }  // namespace
@@ -51,9 +60,12 @@ void scatter_elements(const Layout& layout, void* tensor, Range elements, const 
 }
 
 void cast_elements(Source from, Target to, int64_t count) {
+  const bool from_float8 = is_float(from.dtype) && size_bytes(from.dtype) == 1;
   if (is_compute_float(from.dtype) && is_compute_float(to.dtype)) {
     convert(from, to, count);
-  } else if (size_bytes(from.dtype) == 2 || size_bytes(to.dtype) == 2) {
+  } else if (from_float8 && to.dtype == DType::kFloat32) {
+    (from.dtype == DType::kFloat8E4M3 ? widen<Float8E4M3> : widen<Float8E5M2>)(from, to, count);
+  } else if (from_float8 || size_bytes(from.dtype) == 2 || size_bytes(to.dtype) == 2) {
     std::array<float, 256> floats;
     const Split blocks{count, floats.size()};
     for (int64_t i = 0; i < blocks.count(); ++i) {

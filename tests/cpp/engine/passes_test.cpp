@@ -62,6 +62,19 @@ TEST_F(Passes, UnstridedPointwiseConvolutionIsAProduct) {
   EXPECT_THAT(kernels({conv(image(), 8, 1, {.stride = {2, 2}})}), ElementsAre("conv2d"));
 }
 
+TEST_F(Passes, LowRankCorrectionIsMergedIntoTheWeightWhereThereAreEnoughRows) {
+  const auto adapted = [&](Value x, Value adapter_input) {
+    const Value down = build::linear(graph, adapter_input, weight({2, 8}), kNoValue, false);
+    const Value up = build::linear(graph, down, weight({12, 2}), kNoValue, false);
+    return silu(add(linear(x, 12), apply(Opcode::kMul, {up, input({})})));
+  };
+  const Value many = input({2, 5, 8});
+  const Value few = input({1, 2, 8});
+  EXPECT_THAT(kernels({adapted(many, many)}), ElementsAre("elementwise", "linear", "linear"));
+  EXPECT_EQ(kernels({adapted(few, few)}).back(), "elementwise");
+  EXPECT_EQ(kernels({adapted(many, input({2, 5, 8}))}).back(), "elementwise");
+}
+
 TEST_F(Passes, GateFusesOnlyWithTheSecondHalfActivated) {
   const Value y = linear(input({2, 3, 4}), 8);
   const Value first = build::slice(graph, y, 2, 0, 4);

@@ -148,6 +148,38 @@ TEST_P(CastTest, ToHalfRoundsTiesToEvenAndOverflowsToInfinity) {
   for (const DType to : {DType::kFloat16, DType::kBFloat16}) check(program({to, {12}}, {}), {x}, kExact);
 }
 
+TEST_P(CastTest, EveryCodeOfTheOneByteTypesIsRead) {
+  for (const DType from : {DType::kUInt8, DType::kInt8, DType::kFloat8E4M3, DType::kFloat8E5M2}) {
+    std::vector<double> values;
+    for (int code = 0; code < 256; ++code) {
+      const auto byte = static_cast<std::byte>(code);
+      values.push_back(decode(from, &byte));
+    }
+    for (const DType to : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+      check(program({to, {256}}, {}), {make_tensor({from, {256}}, values)}, kExact);
+    }
+  }
+}
+
+TEST_P(CastTest, InstructionsOnBits) {
+  for (const DType dtype : {DType::kUInt8, DType::kInt8, DType::kInt32}) {
+    const TensorType type{dtype, {5, 24}};
+    for (const Opcode opcode : {kBitAnd, kBitOr, kBitXor, kShiftLeft, kShiftRight}) {
+      check(single(opcode, type, Domain::kInteger),
+            {uniform(dtype, type.shape, -128, 128), uniform(DType::kInt32, type.shape, -1, 10)}, kExact);
+    }
+  }
+}
+
+// In float32 these angles would be off by whole turns.
+TEST_P(CastTest, Float64ProgramsKeepTheirPrecision) {
+  const TensorType type{DType::kFloat32, {5, 24}};
+  const HostTensor x = uniform(DType::kFloat64, type.shape, 1e4, 2e4);
+  for (const Opcode opcode : {kSin, kCos}) {
+    check(program(type, {{kMul, {0, 0}}, {opcode, {1}}}, Domain::kDouble), {x});
+  }
+}
+
 TEST_P(CastTest, IntegerProgramsAreExactBeyondFloat32) {
   const TensorType type{DType::kInt64, {5, 24}};
   const Operands operands{uniform(DType::kInt64, type.shape, 0x1p40, 0x1p40 + 4),

@@ -47,6 +47,23 @@ double from_bits(HalfFormat format, uint16_t bits) {
   return (bits & kSignBit) != 0 ? -magnitude : magnitude;
 }
 
+// Both 8-bit floats are float16 with fraction bits cut off; E4M3 also lacks the top bit of the exponent.
+double from_byte(DType dtype, uint8_t byte) {
+  if (dtype == DType::kFloat8E5M2) return from_bits(kFloat16, byte << 8);
+  if ((byte & 0x7F) == 0x7F) return std::numeric_limits<double>::quiet_NaN();
+  return 256 * from_bits(kFloat16, (byte & 0x80) << 8 | (byte & 0x7F) << 7);
+}
+
+// The first of the nearest codes.
+uint8_t to_byte(DType dtype, double value) {
+  uint8_t best = 0;
+  for (int byte = 1; byte < 256; ++byte) {
+    const double candidate = from_byte(dtype, byte);
+    if (candidate == value || std::abs(candidate - value) < std::abs(from_byte(dtype, best) - value)) best = byte;
+  }
+  return std::isnan(value) ? 0x7F : best;
+}
+
 template <class T>
 void write(T value, std::byte* to) {
   std::memcpy(to, &value, sizeof(T));
@@ -94,6 +111,10 @@ void encode(DType dtype, double value, std::byte* to) {
     case DType::kInt64: return write(static_cast<int64_t>(value), to);
     case DType::kInt32: return write(static_cast<int32_t>(static_cast<int64_t>(value)), to);
     case DType::kBool: return write(value != 0, to);
+    case DType::kUInt8:
+    case DType::kInt8: return write(static_cast<uint8_t>(static_cast<int64_t>(value)), to);
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2: return write(to_byte(dtype, value), to);
   }
 }
 
@@ -105,7 +126,11 @@ double decode(DType dtype, const std::byte* from) {
     case DType::kBFloat16: return from_bits(kBFloat16, read<uint16_t>(from));
     case DType::kInt64: return static_cast<double>(read<int64_t>(from));
     case DType::kInt32: return read<int32_t>(from);
-    case DType::kBool: return read<uint8_t>(from);
+    case DType::kBool:
+    case DType::kUInt8: return read<uint8_t>(from);
+    case DType::kInt8: return read<int8_t>(from);
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2: return from_byte(dtype, read<uint8_t>(from));
   }
   return 0;
 }

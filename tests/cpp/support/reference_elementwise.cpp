@@ -26,6 +26,11 @@ double apply(const Instruction& instruction, double a, double b, double c) {
     case Opcode::kLessEqual: return static_cast<double>(a <= b);
     case Opcode::kAnd: return static_cast<double>(a != 0 && b != 0);
     case Opcode::kOr: return static_cast<double>(a != 0 || b != 0);
+    case Opcode::kBitAnd: return static_cast<double>(static_cast<int64_t>(a) & static_cast<int64_t>(b));
+    case Opcode::kBitOr: return static_cast<double>(static_cast<int64_t>(a) | static_cast<int64_t>(b));
+    case Opcode::kBitXor: return static_cast<double>(static_cast<int64_t>(a) ^ static_cast<int64_t>(b));
+    case Opcode::kShiftLeft: return b < 0 || b > 63 ? 0 : a * std::exp2(b);
+    case Opcode::kShiftRight: return std::floor(a / std::exp2(b < 0 ? 63 : b));
     case Opcode::kSelect: return a != 0 ? b : c;
     case Opcode::kDiv: return a / b;
     case Opcode::kPow: return std::pow(a, b);
@@ -56,7 +61,7 @@ double apply(const Instruction& instruction, double a, double b, double c) {
 
 double to_domain(Domain domain, DType dtype, double value) {
   if (domain == Domain::kInteger) return std::trunc(value);
-  return is_compute_float(dtype) ? value : round_to(DType::kFloat32, value);
+  return is_compute_float(dtype) || domain == Domain::kDouble ? value : round_to(DType::kFloat32, value);
 }
 
 }  // namespace

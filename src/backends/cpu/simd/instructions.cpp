@@ -72,6 +72,11 @@ void execute(const Instruction& instruction, const std::array<const float*, 3>& 
       return block.binary([](F a, F b) HWY_ATTR { return truth(hn::Not(hn::Or(is_zero(a), is_zero(b)))); });
     case Opcode::kOr:
       return block.binary([](F a, F b) HWY_ATTR { return truth(hn::Not(hn::And(is_zero(a), is_zero(b)))); });
+    case Opcode::kBitAnd:
+    case Opcode::kBitOr:
+    case Opcode::kBitXor:
+    case Opcode::kShiftLeft:
+    case Opcode::kShiftRight: return;  // Only in integer programs.
     case Opcode::kSelect: return block.select();
     case Opcode::kDiv: return block.binary([](F a, F b) HWY_ATTR { return a / b; });
     case Opcode::kPow: return block.one_by_one(powf);

@@ -1,8 +1,10 @@
-// Runs any elementwise program in one pass, on operands of any dtypes and strides, in float32 or int64.
+// Runs any elementwise program in one pass, on operands of any dtypes and strides, in float32, float64 or int64.
 //
 // A thread takes a run of neighbouring elements, which shares the cost of decoding among them. The program's registers
 // are chosen at run time, which machine registers cannot be, so they live in shared memory. That moves about ten times
 // as fast as device memory, so short programs stay memory-bound: each operand read once and the result written once.
+#include <cuda_fp8.h>
+
 #include "backends/cuda/ampere.cuh"
 #include "backends/cuda/elementwise/interpret.cuh"
 #include "backends/cuda/indexing.cuh"
@@ -68,12 +70,23 @@ __device__ __forceinline__ void visit_dtype(DType dtype, Visitor visitor) {
     case DType::kInt64: return visitor(int64_t{});
     case DType::kInt32: return visitor(int32_t{});
     case DType::kBool: return visitor(bool{});
+    case DType::kUInt8: return visitor(uint8_t{});
+    case DType::kInt8: return visitor(int8_t{});
+    default: return;
   }
+}
+
+// 8-bit floats are only read. GPUs with no instruction for them get NVIDIA's conversion in software.
+template <class Visitor>
+__device__ __forceinline__ void visit_operand_dtype(DType dtype, Visitor visitor) {
+  if (dtype == DType::kFloat8E4M3) return visitor(__nv_fp8_e4m3{});
+  if (dtype == DType::kFloat8E5M2) return visitor(__nv_fp8_e5m2{});
+  visit_dtype(dtype, visitor);
 }
 
 template <class To, class From>
 __device__ __forceinline__ To convert(From value) {
-  if constexpr (sizeof(From) == 2 || sizeof(To) == 2) {
+  if constexpr (std::is_class_v<From> || std::is_class_v<To>) {
     return static_cast<To>(static_cast<float>(value));
   } else {
     return static_cast<To>(value);
@@ -83,7 +96,7 @@ __device__ __forceinline__ To convert(From value) {
 template <class Register, int kLanes>
 __device__ __forceinline__ void load_elements(const Access& access, const void* base, int64_t offset, int count,
                                               Register (&values)[kLanes]) {
-  visit_dtype(access.dtype, [&]<class T>(T) {
+  visit_operand_dtype(access.dtype, [&]<class T>(T) {
     const T* from = static_cast<const T*>(base) + offset;
     T loaded[kLanes];
 #pragma unroll
@@ -232,7 +245,9 @@ std::unique_ptr<Kernel> prepare(const Elementwise& op, const KernelSpec& spec, c
   const size_t shared_bytes =
       (program.operand_count + std::max(program.instruction_count - 1, 0)) * kRegisterBytes * kThreads;
 
-  const auto kernel = floats ? elementwise<float> : elementwise<int64_t>;
+  const auto kernel = floats                         ? elementwise<float>
+                      : op.domain == Domain::kDouble ? elementwise<double>
+                                                     : elementwise<int64_t>;
   return make_kernel(program.result.vectors ? "elementwise_vectors" : "elementwise_strided", [=](const Launch& launch) {
     Program bound = program;
     std::copy(launch.operands.begin(), launch.operands.end(), bound.operand_addresses);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/elements.cuh"
+#include "backends/scalar_instructions.h"
 #include "ops/elementwise.h"
 
 namespace headrace::cuda {
@@ -22,6 +23,10 @@ inline __device__ __noinline__ float apply_long_function(Opcode opcode, float a,
     case Opcode::kSoftplus: return (a < 0 ? 0 : a) + log1pf(expf(-fabsf(a)));
     default: return erff(a);
   }
+}
+
+inline __device__ __noinline__ double apply_long_function(Opcode opcode, double a, double b) {
+  return apply_to_doubles(opcode, a, b);
 }
 
 template <class Register, int kLanes, class Function>
@@ -69,7 +74,13 @@ __device__ __forceinline__ void apply(Opcode opcode, R (&a)[kLanes], const R (&b
     case Opcode::kAnd: return combine(a, b, [](R x, R y) { return x != 0 && y != 0; });
     case Opcode::kOr: return combine(a, b, [](R x, R y) { return x != 0 || y != 0; });
     default:
-      if constexpr (std::is_same_v<R, float>) apply_float_only(opcode, a, b);
+      if constexpr (std::is_same_v<R, float>) {
+        apply_float_only(opcode, a, b);
+      } else if constexpr (std::is_same_v<R, double>) {
+        combine(a, b, [&](R x, R y) { return apply_long_function(opcode, x, y); });
+      } else {
+        combine(a, b, [&](R x, R y) { return apply_to_bits(opcode, x, y); });
+      }
   }
 }
 

@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from headrace import devices, hosts
+from headrace import compile_backend, devices, hosts
 from headrace.attachment import Attachment, attachment_of
 from headrace.budget import Budget
-from headrace.capture.region import ORDINARY_TYPES
+from headrace.capture.recorder import ORDINARY_TYPES
 from headrace.errors import UsageError
 from headrace.programs import Policy
 from headrace.reporting import Report
@@ -97,13 +97,17 @@ def refresh(target: T, /) -> T:
 
 def report(target: object, /) -> Report:
     """What the engine has done for the target so far. Prints as a table."""
-    runners = runners_of(target)
-    if not runners:
+    is_compiled_function = not isinstance(target, torch.nn.Module) and compile_backend.is_compiled(target)
+    runners = {} if is_compiled_function else runners_of(target)
+    reports = {name: runner.report for name, runner in runners.items()}
+    if is_compiled_function or any(compile_backend.is_compiled(module) for _, module in hosts.modules_of(target)):
+        reports["torch.compile"] = compile_backend.REPORT
+    if not reports:
         raise UsageError(f"This {type(target).__name__} is not accelerated. Call headrace.accelerate on it first.")
     for runner in runners.values():
         if runner.tenancy:
             runner.tenancy.describe_in(runner.report)
-    return Report.total({name: runner.report for name, runner in runners.items()})
+    return Report.total(reports)
 
 
 @contextlib.contextmanager

@@ -8,12 +8,15 @@ from typing import Any
 
 import torch
 
+from headrace import hosts
 from headrace.runner import Runner
 
 # copy, deepcopy and pickle all ask the instance for this, so the attachment both lives there and hides there.
 _HOME = "__getstate__"
 # How nn.DataParallel makes its shallow copies.
 _REPLICATE = "_replicate_for_data_parallel"
+# What `to`, `cpu` and their like call, on the model or on any module that holds it.
+_CONVERT = "_apply"
 
 
 class AcceleratedMethod:
@@ -21,12 +24,13 @@ class AcceleratedMethod:
 
     _fingerprint_attributes = ("replaced",)
 
-    def __init__(self, model: torch.nn.Module, name: str, attachment: "Attachment") -> None:
+    def __init__(self, model: torch.nn.Module, name: str, attachment: "Attachment", replaced: Any) -> None:
         self.__self__ = model
-        self.replaced = vars(model).get(name)
-        """What the instance had under this name before, such as an offloading hook."""
+        is_spent = isinstance(replaced, AcceleratedMethod) and replaced._attachment.runner is None
+        self.replaced: Any = replaced.replaced if is_spent and replaced.__self__ is model else replaced
+        """What was called in this place before, if not the class's method."""
         self._name = name
-        self._attachment = attachment
+        self._attachment: Attachment = attachment
         functools.update_wrapper(self, self._plain(), updated=())
         # Hosts and tools look at these to learn a method's arguments.
         for attribute in ("__func__", "__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"):
@@ -59,16 +63,21 @@ class Attachment:
     def __init__(self, model: torch.nn.Module, method_names: tuple[str, ...], runner: Runner) -> None:
         self.runner: Runner | None = runner
         self._model = model
-        vars(model).update({name: AcceleratedMethod(model, name, self) for name in method_names})
-        vars(model).update({_HOME: self, _REPLICATE: self._replicate})
+        for name in method_names:
+            table, key = hosts.innermost_home(model, name)
+            table[key] = AcceleratedMethod(model, name, self, table.get(key))
+        vars(model).update(self._helpers())
+
+    def _helpers(self) -> dict[str, Any]:
+        return {_HOME: self, _REPLICATE: self._replicate, _CONVERT: self._convert}
 
     def _without_us(self, state: dict[str, Any]) -> dict[str, Any]:
-        plain = {}
+        plain, helpers = {}, self._helpers()
         for name, value in state.items():
             if isinstance(value, AcceleratedMethod) and value._attachment is self and value._name == name:
                 if value.replaced is not None:
                     plain[name] = value.replaced
-            elif value is not self and not (name == _REPLICATE and value == self._replicate):
+            elif not (name in helpers and value == helpers[name]):
                 plain[name] = value
         return plain
 
@@ -88,6 +97,13 @@ class Attachment:
         replica: torch.nn.Module = getattr(type(self._model), _REPLICATE)(self._model)
         replica.__dict__ = self._without_us(vars(replica))
         return replica
+
+    def _convert(self, *args: Any, **kwargs: Any) -> Any:
+        """A model that leaves a device takes its working memory along."""
+        result = getattr(type(self._model), _CONVERT)(self._model, *args, **kwargs)
+        if self.runner is not None:
+            self.runner.release(keep=next((weight.device for weight in self._model.parameters()), None))
+        return result
 
     def remove(self) -> None:
         """A method that a host has since wrapped stays in that wrapper, and only passes calls on."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 
@@ -36,6 +37,24 @@ def home_device(model: torch.nn.Module) -> torch.device:
 def is_autoencoder(model: torch.nn.Module) -> bool:
     """A diffusers VAE, or its encoder or decoder."""
     return any(cls.__module__.startswith(_DIFFUSERS_AUTOENCODERS) for cls in type(model).__mro__)
+
+
+def innermost_home(model: torch.nn.Module, method: str) -> tuple[dict[str, Any], str]:
+    """The table and key through which a method is called, once any hooks have run.
+
+    accelerate's and diffusers' hooks replace `forward`, and put back what they found whenever they are renewed. Only
+    what lies under them outlasts that, and there the weights have already been brought to the device.
+    """
+    attributes, homes = vars(model), []
+    if method == "forward" and "_hf_hook" in attributes and "_old_forward" in attributes:
+        homes.append((attributes, "_old_forward"))
+    if method == "forward" and (links := getattr(attributes.get("_diffusers_hook"), "_fn_refs", None)):
+        homes.append((vars(links[0]), "forward" if links[0].original_forward is None else "original_forward"))
+    return min(homes, key=lambda home: _wrapping_depth(home[0][home[1]]), default=(attributes, method))
+
+
+def _wrapping_depth(function: object) -> int:
+    return 1 + _wrapping_depth(function.__wrapped__) if hasattr(function, "__wrapped__") else 0
 
 
 def entry_points(model: torch.nn.Module) -> tuple[str, ...]:

@@ -16,7 +16,10 @@ from torch import nn
 import headrace
 from helpers import Lambda, assert_close, assert_native, twins
 
-pytestmark = pytest.mark.usefixtures("inference")
+pytestmark = [
+    pytest.mark.usefixtures("inference"),
+    pytest.mark.filterwarnings("ignore:.*The result is right, but slower"),
+]
 
 
 def run_both(model, device, calls=3):

@@ -30,6 +30,19 @@ def overwritten_after_a_read(x):
     return before, y, copy
 
 
+def spectrum_with_a_box_scaled(x, box, shifted):
+    spectrum = torch.fft.fftn(x, dim=(-2, -1))
+    gain = torch.full(x.shape, 1.5, device=x.device)
+    gain[(..., *box)] = 0.2
+    if not shifted:
+        return spectrum * gain
+    return torch.fft.ifftshift(torch.fft.fftshift(spectrum, dim=(-2, -1)) * gain, dim=(-2, -1))
+
+
+def filtered(x, box, shifted):
+    return torch.fft.ifftn(spectrum_with_a_box_scaled(x, box, shifted), dim=(-2, -1)).real
+
+
 # x is float32 [2, 4, 6, 8], and i is int64 [2, 4] with values from 0 to 3.
 CASES = {
     "arithmetic": lambda x, i: ((x + 1) * x - 2 / (x.abs() + 1)) / 3 - (1 - x) + torch.add(x, x[0], alpha=2),
@@ -107,6 +120,58 @@ CASES = {
         (x[:1, 0] + x[0].mT.contiguous().mT).view(-1, 8),
         x[0, 0, :, :1] * x.mT.contiguous().mT,
     ),
+    "float64": lambda x, i: (
+        (x.double() * 1e9 / 3).cos().float(),
+        (1 / 1e4 ** (torch.arange(0, 8, 2, dtype=torch.float64, device=x.device) / 8) * 1e9).sin(),
+        ((i + 2**40).double() - 0.5).long() - 2**40,
+    ),
+    "bits": lambda x, i: (i & 2, i | 4, i ^ i[0], i << i[1], -i >> 1, 1 << i, i.int() << 31),
+    "bytes": lambda x, i: (
+        (i * 100).to(torch.uint8) << 1,
+        (i * 100).to(torch.uint8).to(torch.int8) - 100,
+        (i.to(torch.uint8) >> 1) * x[0, 0, 0, :4].half(),
+        i.to(torch.uint8).sum(),
+    ),
+    "views_as_other_dtypes": lambda x, i: (
+        x.view(torch.uint8)[..., 6:14].int(),
+        x.view(torch.uint8)[..., 4:8].view(torch.float32) * 2,
+        x[1].view(torch.int32) >> 23,
+    ),
+    "composites": lambda x, i: (
+        torch.outer(x[0, 0, 0], i[0]),
+        torch.addcmul(x, x[0], x[1], value=0.5),
+        (x + 1).addcmul_(x, x),
+        torch.lerp(x, x[0], 0.3),
+        F.mish(x * 20),
+        x.tile(2, 1),
+        F.pixel_shuffle(x, 2),
+        F.pixel_unshuffle(x, 2),
+    ),
+    "statistics": lambda x, i: (
+        *(torch.linalg.norm(x, dim=1), torch.linalg.vector_norm(x, dim=(1, 2)), x.norm(), x.norm(2, -1, True)),
+        *(x.var(), x.var(1, unbiased=False), x.std((2, 3), keepdim=True, correction=2)),
+        *x.max(1),
+        *torch.min(x, dim=-1, keepdim=True),
+    ),
+    "ranges": lambda x, i: (
+        torch.eye(3, 5, device=x.device),
+        torch.linspace(0, 0.9, 7, device=x.device),
+        torch.logspace(-1, 0, 13, device=x.device),
+    ),
+    "other_paddings": lambda x, i: (F.pad(x, (1, 0, 2, 3), "replicate"), F.pad(x, (2, 1, 0, 1), "circular")),
+    "einsum": lambda x, i: [
+        result.contiguous()
+        for result in (
+            torch.einsum("bhqd, bhkd -> bhqk", x, x),
+            torch.einsum("...n,d->...nd", x, x[0, 0, 0]),
+            torch.einsum("abcd,ebd->cae", [x, x[:, :, 0]]),
+            torch.einsum("nhwc->ncwh", x),
+        )
+    ],
+    "frequency_filters": lambda x, i: [
+        filtered(x, (slice(2, 4), slice(3, 5)), shifted=True) * 1,
+        filtered(x[0, 0, :5, :7], (slice(0, 3), slice(4, 7)), shifted=False) * 1,
+    ],
     "written_through_views": lambda x, i: written_through_views(x),
     "overwritten_after_a_read": lambda x, i: overwritten_after_a_read(x),
 }
@@ -133,7 +198,35 @@ def test_rule(device, name):
     assert headrace.report(model).replays == 1
 
 
+def test_spectrum_put_to_any_other_use_is_computed_by_pytorch_with_one_warning(device):
+    def forward(_, x):
+        y = x * 2
+        spectrum = spectrum_with_a_box_scaled(y, (slice(2, 4), slice(3, 5)), shifted=True)
+        y.zero_()
+        whole = torch.fft.ifftn(spectrum, dim=(-2, -1))
+        whole.real.mul_(2)
+        return spectrum.abs(), torch.view_as_real(whole) + 1
+
+    model = headrace.accelerate(Lambda(forward))
+    with pytest.warns(headrace.HeadraceWarning, match="fft_fftn") as caught:
+        results = [(model(x), forward(None, x)) for x, _ in (inputs(device), inputs(device))]
+    assert_close(*zip(*results, strict=True))
+    assert len(caught) == 1
+
+
+def test_view_as_another_dtype_that_is_returned_shares_memory(device):
+    model = headrace.accelerate(Lambda(lambda _, x: x[1].view(torch.int32)[2:]))
+    for x, _ in (inputs(device), inputs(device)):
+        model(x).zero_()
+        assert not x[1, 2:].any()
+        assert x[1, :2].all()
+
+
 REJECTED = {
+    "float8_arithmetic": lambda x, i: x.view(torch.float8_e5m2) + x.view(torch.uint8),
+    "bits_of_floats": lambda x, i: x & 1,
+    "view_as_a_wider_dtype": lambda x, i: x[..., 1:7].view(torch.int64),
+    "einsum": lambda x, i: torch.einsum("abcd,d->abc", x, x[0, 0, :, 0]),
     "shapes": lambda x, i: x + i,
     "product_shapes": lambda x, i: F.linear(x, x[0, 0].T),
     "product_dtypes": lambda x, i: F.linear(x, x[0, 0].half()),

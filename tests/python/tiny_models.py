@@ -109,4 +109,5 @@ def paint(pipe, size=(64, 64), seed=1, **settings):
     if "Img2Img" not in name:
         settings |= {"width": width, "height": height}
     settings.setdefault("generator", torch.Generator().manual_seed(seed))
-    return pipe("a cat", num_inference_steps=4, output_type="pt", **settings).images
+    settings = {"prompt": "a cat", "num_inference_steps": 4} | settings
+    return pipe(output_type="pt", **settings).images

@@ -33,6 +33,14 @@ PLACEHOLDER_ERRORS = ("Cannot access data pointer", "Creating a new Tensor subcl
 
 EXPOSE_MEMORY = frozenset((torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__))
 
+_COPIES = frozenset((torch.Tensor.to, torch.Tensor.cuda, torch.Tensor.cpu, torch.Tensor.copy_))
+_HOUSEKEEPING = frozenset(
+    (
+        *(torch.Tensor.data.__get__, torch.Tensor.data.__set__, torch.Tensor.detach, torch.Tensor.view),  # type: ignore[attr-defined]
+        *(torch.Tensor.record_stream, torch.Tensor.requires_grad_, torch.empty_like),
+    )
+)
+
 _IN_PLACE_OPERATORS = frozenset(
     f"__i{name}__"
     for name in (
@@ -68,6 +76,13 @@ def writes_in_place(func: Callable[..., Any], kwargs: dict[str, Any]) -> bool:
         or any(kwargs.get(key) is not None and kwargs[key] is not False for key in _WRITING_ARGUMENTS)
         or (isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable)
     )
+
+
+def only_moves_memory(func: Callable[..., Any], tensors: list[torch.Tensor]) -> bool:
+    """What hosts do to offload weights, and work on no elements. `tensors` are the operands and results."""
+    if func in _HOUSEKEEPING or not any(tensor.numel() for tensor in tensors):
+        return True
+    return func in _COPIES and len({tensor.device for tensor in tensors}) > 1
 
 
 def holds_only_tensors(result: object) -> bool:

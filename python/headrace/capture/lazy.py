@@ -5,7 +5,9 @@ or a view of another Lazy. A write through any of them gives the root a new grap
 read. Strides are those that plain PyTorch would show; the planner chooses the real ones.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -21,7 +23,12 @@ ENGINE_DTYPES = {
     torch.int64: _core.DType.INT64,
     torch.int32: _core.DType.INT32,
     torch.bool: _core.DType.BOOL,
+    torch.uint8: _core.DType.UINT8,
+    torch.int8: _core.DType.INT8,
+    torch.float8_e4m3fn: _core.DType.FLOAT8_E4M3,
+    torch.float8_e5m2: _core.DType.FLOAT8_E5M2,
 }
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 TORCH_DTYPES = {engine: dtype for dtype, engine in ENGINE_DTYPES.items()}
 
 
@@ -40,14 +47,61 @@ def engine_dtype(dtype: torch.dtype) -> _core.DType:
     return ENGINE_DTYPES[dtype]
 
 
-class Lazy:
-    __slots__ = ("_value", "_version", "dtype", "graph", "offset", "parent", "real", "root", "shape", "strides", "view")
+@dataclass(frozen=True)
+class Recipe:
+    """If the tensor has to become real, PyTorch makes it with this call. Nothing can be written to it until then."""
 
-    def __init__(self, graph: _core.Graph, value: int, shape: Dims, strides: Dims, dtype: torch.dtype) -> None:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Fill:
+    """It holds one number throughout, but for another inside a box, which has a range for each axis."""
+
+    number: float
+    box: tuple[range, ...] = ()
+    inside: float = 0
+
+
+@dataclass(frozen=True)
+class Cast:
+    """It is an input, widened with no rounding, and if `undone` narrowed again."""
+
+    source: "Lazy"
+    undone: bool = False
+
+
+Note = Recipe | Fill | Cast | None
+
+_NO_GRAPH = _core.Graph()
+
+
+class Lazy:
+    __slots__ = (
+        "_value",
+        "_version",
+        "dtype",
+        "graph",
+        "note",
+        "offset",
+        "parent",
+        "real",
+        "root",
+        "shape",
+        "strides",
+        "view",
+    )
+
+    def __init__(
+        self, graph: _core.Graph, value: int, shape: Dims, strides: Dims, dtype: torch.dtype, note: Note = None
+    ) -> None:
         self.graph = graph
         self.shape = shape
         self.strides = strides
         self.dtype = dtype
+        self.note = note
+        """What else is known of a root. A write ends that."""
         self.offset = 0
         """In elements, from the root's first."""
         self.real: torch.Tensor | None = None
@@ -66,6 +120,11 @@ class Lazy:
         strides = _core.dense_strides(shape, range(len(shape)) if order is None else order)
         return cls(graph, value, shape, strides, TORCH_DTYPES[graph.dtype(value)])
 
+    @classmethod
+    def without_value(cls, shape: Dims, dtype: torch.dtype, recipe: Recipe) -> "Lazy":
+        """A root that no graph can hold, so that only rules that look for its note take it."""
+        return cls(_NO_GRAPH, _core.NO_VALUE, shape, _core.dense_strides(shape, range(len(shape))), dtype, recipe)
+
     @property
     def rank(self) -> int:
         return len(self.shape)
@@ -79,7 +138,11 @@ class Lazy:
         return self._value
 
     def value_as(self, dtype: torch.dtype) -> int:
-        return self.value if dtype == self.dtype else self.graph.cast(self.value, engine_dtype(dtype))
+        if dtype == self.dtype:
+            return self.value
+        # PyTorch wraps a float that is too large for a byte, by way of int64.
+        wraps = self.dtype.is_floating_point and dtype in (torch.uint8, torch.int8)
+        return self.graph.cast(self.value_as(torch.int64) if wraps else self.value, engine_dtype(dtype))
 
     def order(self) -> Dims:
         """The axes from the outermost in memory to the innermost."""
@@ -148,8 +211,8 @@ class Lazy:
 
     def write(self, value: int) -> None:
         """Stores a value of this shape and dtype. Memory that the caller can see is left for PyTorch to write."""
-        graph, lazy = self.graph, self
-        require((self.root or self).real is None and graph.shape(value) == self.shape)
+        graph, lazy, root = self.graph, self, self.root or self
+        require(root.real is None and not isinstance(root.note, Recipe) and graph.shape(value) == self.shape)
         while (parent := lazy.parent) is not None:
             match lazy.view:
                 case ("permute", (tuple() | list() as order,)):
@@ -160,5 +223,5 @@ class Lazy:
                     require(method == "reshape" or lazy.shape == parent.shape)
                     value = graph.reshape(value, parent.shape)
             lazy = parent
-        lazy._value = value
-        lazy._version += 1
+        root._value, root.note = value, None
+        root._version += 1

@@ -1,6 +1,7 @@
 """Writes the tape of a call while it is traced, and notices whatever would make a replay wrong."""
 
 import contextlib
+import functools
 import random
 import weakref
 from collections import Counter
@@ -18,7 +19,7 @@ from headrace.capture.templates import NoTemplateError, make_template
 # transformers leaves these on a model for good. They act only on a collector that the model's own forward sets up.
 _HARMLESS_HOOKS = {("transformers.utils.output_capturing", "output_capturing_hook")}
 
-
+ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 DRAWS_RANDOM_NUMBERS = "it draws random numbers"
 
 
@@ -74,6 +75,7 @@ class Recorder:
         given = [*model_state.tensors, *call.tensors]
         self._given = {id(tensor): slot for slot, tensor in enumerate(given)}
         self._made: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._aliases: list[weakref.ref[torch.Tensor]] = []
         self._slot_count = len(given)
         if len(self._given) < len(given):
             self.forbid_replay("an argument is also one of the model's own tensors")
@@ -97,7 +99,7 @@ class Recorder:
         if (self.obstacle is None and not self.exposed_addresses) or not tensor.is_cpu:
             return False
         storage = tensor.untyped_storage()
-        if self.known_slot(tensor) is None and not storage.resizable():
+        if not storage.resizable() and self.known_slot(tensor) is None and self._aliased_slot(tensor) is None:
             return True
         return any(0 <= address - storage.data_ptr() < storage.nbytes() for address in self.exposed_addresses)
 
@@ -112,6 +114,26 @@ class Recorder:
             self.forbid_replay("it uses a tensor that is neither an argument nor the model's")
             return self._new_slot()
         return slot
+
+    def slot_to_read(self, tensor: torch.Tensor) -> int:
+        """For the engine, which needs only an address. Subclasses of Parameter shed their type unseen by capture."""
+        slot = self.known_slot(tensor)
+        if slot is None and (slot := self._aliased_slot(tensor)) is not None:
+            self._aliases.append(weakref.ref(tensor))
+        return self.slot_of(tensor) if slot is None else slot
+
+    def is_weight(self, slot: int, tensor: torch.Tensor) -> bool:
+        """It will be at the same address in the next call. torch.compile passes weights as arguments."""
+        return slot < self.model_tensor_count or (slot < len(self._given) and type(tensor) is torch.nn.Parameter)
+
+    @functools.cached_property
+    def _subclass_slots(self) -> dict[int, int]:
+        pairs = enumerate(zip(self._model_state.tensors, self._model_state.addresses, strict=True))
+        return {address: slot for slot, (tensor, address) in pairs if type(tensor) not in ORDINARY_TYPES}
+
+    def _aliased_slot(self, tensor: torch.Tensor) -> int | None:
+        slot = self._subclass_slots.get(tensor.data_ptr())
+        return slot if slot is not None and spec_of(self._model_state.tensors[slot]) == spec_of(tensor) else None
 
     def add(self, tensor: torch.Tensor) -> int:
         """The slot for a step's result. A function that returns its argument leaves that argument's slot alone."""
@@ -179,6 +201,8 @@ class Recorder:
         return Tape(self.steps, template, set(slots), *counts, self.fallback_ops, (model_state.anchors, call.anchors))
 
     def _has_escaped(self, result_slots: set[int]) -> bool:
+        if any(alias() is not None for alias in self._aliases):
+            return True
         alive = {slot: tensor for reference, slot in self._made.values() if (tensor := reference()) is not None}
         bases = {id(tensor._base) for tensor in alive.values()}
         return any(slot not in result_slots and id(tensor) not in bases for slot, tensor in alive.items())

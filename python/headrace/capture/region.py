@@ -6,13 +6,13 @@ import weakref
 import torch
 
 from headrace import _core
-from headrace.capture.lazy import ENGINE_DTYPES, Lazy, require
-from headrace.capture.placeholder import Placeholder, Proxy, become_real, make_placeholder
-from headrace.capture.recorder import Recorder
+from headrace.capture import functions
+from headrace.capture.lazy import ENGINE_DTYPES, Dims, Lazy, Recipe, engine_dtype, require
+from headrace.capture.placeholder import Placeholder, Proxy, become_real, make_placeholder, real_tensor
+from headrace.capture.rebinding import Rebindings
+from headrace.capture.recorder import ORDINARY_TYPES, Recorder
 from headrace.capture.tape import NativeStep, ViewStep
 from headrace.programs import Programs
-
-ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Region:
@@ -21,6 +21,7 @@ class Region:
         self.graph = _core.Graph()
         self.is_open = True
         """More nodes may be added."""
+        self.rebindings = Rebindings()
         self._programs = programs
         self._recorder = recorder
         self._weight_bytes = weight_bytes
@@ -29,6 +30,7 @@ class Region:
         self._inputs: dict[int, Lazy] = {}
         self._input_slots: list[int] = []
         self._input_addresses: list[int] = []
+        self._input_offsets_bytes: dict[int, int] = {}
         self._numbers: list[float] = []
 
     def input(self, tensor: torch.Tensor) -> Lazy:
@@ -38,17 +40,23 @@ class Region:
             return lazy
         require(tensor.device == self._programs.device and tensor.dtype in ENGINE_DTYPES)
         require(tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_neg())
-        shape, strides, address = tuple(tensor.shape), tensor.stride(), tensor.data_ptr()
-        require(address != 0 and address % tensor.itemsize == 0)
-        slot = self._recorder.slot_of(tensor)
-        value = self.graph.input(
-            ENGINE_DTYPES[tensor.dtype], shape, strides, address, slot < self._recorder.model_tensor_count
-        )
-        lazy = self._inputs[id(tensor)] = Lazy(self.graph, value, shape, strides, tensor.dtype)
+        shape, strides, dtype = tuple(tensor.shape), tensor.stride(), tensor.dtype
+        lazy = Lazy(self.graph, self.memory_of(tensor, 0, shape, strides, dtype), shape, strides, dtype)
         lazy.real = tensor
+        self._inputs[id(tensor)] = lazy
+        return lazy
+
+    def memory_of(self, base: torch.Tensor, offset_bytes: int, shape: Dims, strides: Dims, dtype: torch.dtype) -> int:
+        """A new input of the graph, in the memory of a tensor that `input` keeps alive."""
+        address = base.data_ptr() + offset_bytes
+        require(address != 0 and address % dtype.itemsize == 0)
+        slot = self._recorder.slot_to_read(base)
+        value = self.graph.input(engine_dtype(dtype), shape, strides, address, self._recorder.is_weight(slot, base))
+        if offset_bytes:
+            self._input_offsets_bytes[len(self._input_slots)] = offset_bytes
         self._input_slots.append(slot)
         self._input_addresses.append(address)
-        return lazy
+        return value
 
     def number(self, number: float, dtype: _core.DType) -> int:
         """A Python number, as an input, so that another value keeps the plan."""
@@ -69,6 +77,9 @@ class Region:
         self.is_open = False
         try:
             self._make_real(self._pending())
+            if self.rebindings.pending:
+                self._recorder.forbid_replay("it replaces a weight's data")
+                self.rebindings.carry_out()
         finally:
             self.abandon()
 
@@ -93,12 +104,19 @@ class Region:
 
     def _make_real(self, placeholders: list[Placeholder]) -> None:
         holders = {id(it._lazy): it for it in placeholders}
-        roots = {id(root): root for it in placeholders if (root := it._lazy.root or it._lazy).real is None}
+        roots = {
+            id(root): root
+            for it in placeholders
+            if (root := it._lazy.root or it._lazy).real is None and not isinstance(root.note, Recipe)
+        }
         # A model may enter inference mode part-way, but the tensors that it made before are ordinary ones.
         with torch.inference_mode(self._recorder.began_in_inference_mode), torch.no_grad():
             if roots:
                 self._compute(list(roots.values()), holders)
+            # In the order of their making, so that a recipe's arguments are real before it.
             for placeholder in placeholders:
+                if (lazy := vars(placeholder).get("_lazy")) is not None and (root := lazy.root or lazy).real is None:
+                    self._follow_recipe(root, holders.get(id(root)))
                 if "_lazy" in vars(placeholder):
                     self._make_view(placeholder)
 
@@ -107,13 +125,22 @@ class Region:
         reads_float16 = any(lazy.dtype == torch.float16 for lazy in self._inputs.values())
         specs = [(root.shape, root.strides, root.dtype) for root in roots]
         program = self._programs.get(graph, specs, reads_float16)
-        step = NativeStep(program, self._input_slots, [], self._numbers, self._weight_bytes)
+        step = NativeStep(program, self._input_slots, [], self._numbers, self._weight_bytes, self._input_offsets_bytes)
         outputs = program.run(self._input_addresses, self._numbers, self._weight_bytes)
         for root, output in zip(roots, outputs, strict=True):
             holder = holders.get(id(root))
             root.real = output if holder is None else become_real(holder, output)
             step.writes.append(self._recorder.add(root.real))
         self._recorder.steps.append(step)
+
+    def _follow_recipe(self, root: Lazy, holder: Placeholder | None) -> None:
+        assert isinstance(root.note, Recipe)
+        function, args = root.note.function, [*map(real_tensor, root.note.args)]
+        output = function(*args)
+        root.real = output if holder is None else become_real(holder, output)
+        if not functions.only_moves_memory(function, [output]):
+            self._recorder.fallback_ops[functions.name_of(function)] += 1
+        self._recorder.add_torch_step(function, args, {}, [root.real])
 
     def _make_view(self, placeholder: Placeholder) -> None:
         lazy = placeholder._lazy

@@ -32,10 +32,14 @@ class NativeStep:
     writes: list[int]
     numbers: list[float]
     weight_bytes: int
+    offsets_bytes: dict[int, int]
+    """Of the inputs that begin part-way into their tensor."""
 
     def run(self, slots: Slots, model_addresses: Sequence[int]) -> Sequence[torch.Tensor]:
         count = len(model_addresses)
         inputs = [model_addresses[slot] if slot < count else slots[slot].data_ptr() for slot in self.reads]
+        for index, offset_bytes in self.offsets_bytes.items():
+            inputs[index] += offset_bytes
         return self.program.run(inputs, self.numbers, self.weight_bytes)
 
 

@@ -1,5 +1,6 @@
 """Runs a model's Python on placeholders, sending each torch function to the engine or leaving it to PyTorch."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -7,19 +8,22 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
 
 from headrace import _core
-from headrace.capture import functions
-from headrace.capture.lazy import Lazy, UnsupportedError, engine_dtype, require
+from headrace.capture import functions, rebinding
+from headrace.capture.lazy import Dims, Lazy, Note, UnsupportedError, engine_dtype, require
 from headrace.capture.placeholder import Placeholder, Proxy, real_tensor, without_proxies
 from headrace.capture.recorder import Recorder
 from headrace.capture.region import Region
-from headrace.capture.rules import RULES
+from headrace.capture.rules import RULES, SECOND_RULES
+from headrace.capture.streams import Streams
 from headrace.capture.templates import tensors_in
 from headrace.programs import Programs
 
 # A rule's signature is the torch function's, so a TypeError is a form of the call that the rule does not know.
 _DECLINED = (UnsupportedError, _core.ShapeError, TypeError)
+_TABLES = (RULES, SECOND_RULES)
 
 
 class CannotTraceError(Exception):
@@ -27,14 +31,38 @@ class CannotTraceError(Exception):
 
 
 class _ThreadState(threading.local):
-    tracing = False
+    recorder: Recorder | None = None
 
 
 _thread = _ThreadState()
 
 
 def is_tracing() -> bool:
-    return _thread.tracing
+    return _thread.recorder is not None
+
+
+def reason_to_stand_aside() -> str | None:
+    """Other tools that watch or transform PyTorch's functions need to see the model's own."""
+    if torch._C._get_tracing_state() is not None or torch._C._len_torch_dispatch_stack():
+        return "another tracer is active"
+    if any(not isinstance(mode, DeviceContext) for mode in torch.overrides._get_current_function_mode_stack()):
+        return "another tracer is active"
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "a function transform is active"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "the caller is capturing a CUDA graph"
+    return None
+
+
+def forbid_replay(reason: str) -> None:
+    """For a host that knows that the call being traced on this thread depends on more than the fingerprint sees."""
+    if _thread.recorder is not None:
+        _thread.recorder.forbid_replay(reason)
+
+
+def _leave_modes_above(depth: int) -> None:
+    while torch._C._len_torch_function_stack() > depth:
+        torch._C._pop_torch_function_stack()
 
 
 class Tracer(TorchFunctionMode):
@@ -46,48 +74,69 @@ class Tracer(TorchFunctionMode):
         self._new_region = functools.partial(Region, programs, recorder, weight_bytes, self._lock)
         self._region = self._new_region()
         self.graph = self._region.graph
+        self._streams = Streams(self.device) if self.device.type == "cuda" else None
         self._must_flush = False
         self._failure: BaseException | None = None
 
     def trace(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        _thread.tracing = True
+        # Ctrl-C can strike between any two statements, so whatever the first clause does, the second can undo.
+        depth = torch._C._len_torch_function_stack()
         try:
-            with self:
-                result = function(*args, **kwargs)
+            _thread.recorder = self._recorder
+            torch._C._push_on_torch_function_stack(self)
+            result = function(*args, **kwargs)
+            _leave_modes_above(depth)
             with self._lock:
                 self._flush()
+            _thread.recorder = None
         except BaseException as error:
-            with self._lock:
+            _thread.recorder = self._failure = None
+            _leave_modes_above(depth)
+            with self._lock, contextlib.suppress(_core.Error):
                 self._region.abandon()
+                self._region.rebindings.carry_out()
             if type(error) is RuntimeError and any(text in str(error) for text in functions.PLACEHOLDER_ERRORS):
                 raise CannotTraceError("it hands tensors to compiled code that capture cannot see") from error
             raise
-        finally:
-            _thread.tracing = False
-            self._failure = None
         return without_proxies(result) if self._recorder.has_proxies else result
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        rebindings = self._region.rebindings
+        seen_args, seen_kwargs = rebindings.substitute(func, args, kwargs) if rebindings.pending else (args, kwargs)
         if func in functions.METADATA:
-            return func(*args, **kwargs)
-        if rule := RULES.get(func):
-            with self._lock:
-                if not self._region.is_open:
-                    self._open_region()
-                try:
-                    result = rule(self, *args, **kwargs)
-                except _DECLINED:
-                    pass
-                else:
-                    self._recorder.native_ops += 1
-                    result = self._placeholders_for(result)
-                    if self._must_flush:
-                        self._flush()
-                    return result
-        return self._call_pytorch(func, args, kwargs)
+            return func(*seen_args, **seen_kwargs)
+        try:
+            if self._streams is not None and self._streams.is_elsewhere():
+                self._recorder.forbid_replay("it uses a second CUDA stream")
+                with self._lock:
+                    self._flush()
+                self._streams.meet_current()
+                return self._call_pytorch(func, args, kwargs)
+            for table in _TABLES:
+                if rule := table.get(func):
+                    with self._lock:
+                        if not self._region.is_open:
+                            self._open_region()
+                        try:
+                            result = rule(self, *seen_args, **seen_kwargs)
+                        except _DECLINED:
+                            continue
+                        self._recorder.native_ops += 1
+                        result = self._placeholders_for(result)
+                        if self._must_flush:
+                            self._flush()
+                        return result
+            if func in rebinding.FUNCTIONS and self._region.is_open:
+                with contextlib.suppress(UnsupportedError):
+                    return self._region.rebindings.call(func, *args)
+            return self._call_pytorch(func, args, kwargs)
+        except BaseException:
+            # Hosts have bare `except` clauses, which would otherwise leave a tape that lacks what was interrupted.
+            self._recorder.forbid_replay("it catches an error and carries on")
+            raise
 
     def lazy(self, tensor: object) -> Lazy:
         """A rule's tensor argument."""
@@ -96,6 +145,8 @@ class Tracer(TorchFunctionMode):
             return tensor._lazy
         if not isinstance(tensor, torch.Tensor):
             raise UnsupportedError
+        if id(tensor) in self._region.rebindings.pending:
+            return self.lazy(self._region.rebindings.current(tensor))
         real = real_tensor(tensor) if type(tensor) is Proxy else tensor
         lazy = self._region.input(real)
         self._must_flush = self._must_flush or self._recorder.may_change_unseen(real)
@@ -123,6 +174,28 @@ class Tracer(TorchFunctionMode):
     def computed(self, value: int, order: Sequence[int] | None = None) -> Lazy:
         return Lazy.computed(self.graph, value, order)
 
+    def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Traces a function of tensors as a part of one rule. If it fails, PyTorch says why in its own words."""
+        native_ops = self._recorder.native_ops
+        try:
+            with self:
+                return function(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError):
+            raise UnsupportedError from None
+        finally:
+            self._recorder.native_ops = native_ops
+
+    def note_on(self, tensor: object) -> Note:
+        return tensor._lazy.note if type(tensor) is Placeholder and tensor._region is self._region else None
+
+    def frozen(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor's values as they are now, whatever is written to it later."""
+        lazy = self.lazy(tensor)
+        return self._region.placeholder(self.computed(lazy.value, lazy.order()))
+
+    def memory_of(self, base: torch.Tensor, offset_bytes: int, shape: Dims, strides: Dims, dtype: torch.dtype) -> int:
+        return self._region.memory_of(base, offset_bytes, shape, strides, dtype)
+
     def _placeholders_for(self, result: Any) -> Any:
         if type(result) is tuple:
             return tuple(map(self._placeholders_for, result))
@@ -139,7 +212,8 @@ class Tracer(TorchFunctionMode):
         self._must_flush = False
         try:
             if self._region.is_open:
-                self._region.run()
+                with self._streams.at_home() if self._streams else contextlib.nullcontext():
+                    self._region.run()
         except BaseException as failure:
             self._failure = failure
             raise
@@ -168,7 +242,8 @@ class Tracer(TorchFunctionMode):
             if func in functions.EXPOSE_MEMORY:
                 self._recorder.exposed_addresses.append(args[0].data_ptr())
         # Work on another device, such as a time step kept on the CPU, is none that the engine could have done.
-        if (writes or results) and (on_device or (not operands and results[0].device == self.device)):
+        is_here = on_device or (not operands and results[0].device == self.device)
+        if (writes or results) and is_here and not functions.only_moves_memory(func, [*operands, *results]):
             self._recorder.fallback_ops[name] += 1
         self._recorder.add_torch_step(func, args, kwargs, results)
         return result

@@ -1,6 +1,30 @@
 """The table of torch functions that the engine runs itself. table.py says what a rule is."""
 
-from headrace.capture.rules import arithmetic, creation, indexing, layers, products, reductions, shapes
-from headrace.capture.rules.table import RULES
+from headrace.capture.rules import (
+    arithmetic,
+    bits,
+    composites,
+    creation,
+    indexing,
+    layers,
+    products,
+    reductions,
+    shapes,
+    spectra,
+)
+from headrace.capture.rules.table import RULES, SECOND_RULES
 
-__all__ = ["RULES", "arithmetic", "creation", "indexing", "layers", "products", "reductions", "shapes"]
+__all__ = [
+    "RULES",
+    "SECOND_RULES",
+    "arithmetic",
+    "bits",
+    "composites",
+    "creation",
+    "indexing",
+    "layers",
+    "products",
+    "reductions",
+    "shapes",
+    "spectra",
+]

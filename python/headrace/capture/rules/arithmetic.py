@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from headrace._core import DType, Opcode
-from headrace.capture.lazy import Lazy, engine_dtype, require
+from headrace.capture.lazy import FLOAT8, Lazy, engine_dtype, require
 from headrace.capture.rules.creation import dtype_of_number, fill_value
-from headrace.capture.rules.table import COMPUTE_FLOATS, Rule, Trace, autocast, register, widening_dtype
+from headrace.capture.rules.table import COMPUTE_FLOATS, RULES, Rule, Trace, autocast, register, widening_dtype
 
 Operand = Lazy | int | float
 """Rules here also take a Lazy in place of a tensor, so that they can build on each other."""
@@ -33,17 +33,20 @@ def _common_dtype(operands: Sequence[Operand]) -> torch.dtype:
     tiers: tuple[list[torch.dtype], ...] = ([], [], [])
     for operand in operands:
         if isinstance(operand, Lazy):
+            require(operand.dtype not in FLOAT8)
             tiers[0 if operand.shape else 1].append(operand.dtype)
         else:
             tiers[2].append(dtype_of_number(operand))
     dtype = max((functools.reduce(torch.promote_types, tier) for tier in tiers if tier), key=_kind)
-    require(dtype != torch.float64)
+    if dtype in (torch.uint8, torch.int8):
+        limits = torch.iinfo(dtype)
+        require(all(isinstance(it, Lazy) or limits.min <= it <= limits.max for it in operands))
     return dtype
 
 
 def _value_in(trace: Trace, operand: Operand, dtype: torch.dtype, exact: bool) -> int:
     """Unless `exact`, a scalar keeps float32's precision beside a 16-bit tensor, as in PyTorch's arithmetic."""
-    if not exact and dtype.is_floating_point and not (isinstance(operand, Lazy) and operand.shape):
+    if not exact and dtype in COMPUTE_FLOATS and not (isinstance(operand, Lazy) and operand.shape):
         if isinstance(operand, Lazy) and operand.dtype == dtype:
             return operand.value
         dtype = torch.float32
@@ -85,7 +88,7 @@ def apply(
     dtype = _common_dtype(operands)
     if floats and not dtype.is_floating_point:
         dtype = torch.get_default_dtype()
-    require(dtype != torch.float64 and (truth or dtype != torch.bool))
+    require(truth or dtype != torch.bool)
     values = [_value_in(trace, operand, dtype, exact or truth) for operand in operands]
     return _like(trace, trace.graph.apply(opcode, values, DType.BOOL if truth else engine_dtype(dtype)), operands)
 
@@ -101,7 +104,7 @@ def _in_place(rule: Rule) -> Rule:
     return write
 
 
-def elementwise(*names: str, operator: str = "") -> Callable[[Rule], Rule]:
+def elementwise(*names: str, operator: str = "", table: dict[object, Rule] = RULES) -> Callable[[Rule], Rule]:
     """Registers a function with its `name_` and `inplace=True` forms, and the three forms of its Python operator."""
 
     def decorate(rule: Rule) -> Rule:
@@ -110,12 +113,12 @@ def elementwise(*names: str, operator: str = "") -> Callable[[Rule], Rule]:
         def either(trace: Trace, *args: Any, inplace: bool = False, **kwargs: Any) -> Any:
             return (write if inplace else rule)(trace, *args, **kwargs)
 
-        register(either, *names)
-        register(write, *(f"{name}_" for name in names))
+        register(either, *names, table=table)
+        register(write, *(f"{name}_" for name in names), table=table)
         if operator:
-            register(rule, f"Tensor.__{operator}__")
-            register(write, f"Tensor.__i{operator}__")
-            register(lambda trace, input, other: rule(trace, other, input), f"Tensor.__r{operator}__")
+            register(rule, f"Tensor.__{operator}__", table=table)
+            register(write, f"Tensor.__i{operator}__", table=table)
+            register(lambda trace, input, other: rule(trace, other, input), f"Tensor.__r{operator}__", table=table)
         return rule
 
     return decorate
@@ -155,9 +158,8 @@ def divide(trace: Trace, input: Any, other: Any, *, rounding_mode: None = None) 
         return trace.computed(x.value, x.order())
     # PyTorch multiplies by the reciprocal on CUDA. The last bit matters where a quotient is truncated to an index.
     if trace.device.type == "cuda":
-        return apply(
-            trace, Opcode.MUL, x, float(1 / torch.tensor(other, dtype=torch.float32, device="cpu")), floats=True
-        )
+        dtype = torch.promote_types(_common_dtype([x]), torch.float32)
+        return apply(trace, Opcode.MUL, x, float(1 / torch.tensor(other, dtype=dtype, device="cpu")), floats=True)
     return apply(trace, Opcode.DIV, x, other, floats=True)
 
 

@@ -9,11 +9,16 @@ import torch
 from headrace import devices
 from headrace._core import Opcode
 from headrace.capture import fingerprint
-from headrace.capture.lazy import Dims, Lazy, UnsupportedError, engine_dtype, require
+from headrace.capture.lazy import FLOAT8, Cast, Dims, Fill, Lazy, UnsupportedError, engine_dtype, require
 from headrace.capture.rules.table import CHANNELS_LAST, Trace, integer, integers, lowers, register
 
 # Each number of a longer list would cost a kernel.
 _MAX_LISTED_NUMBERS = 16
+_EXACTLY_WIDENED = {
+    torch.float32: (*FLOAT8, torch.float16, torch.bfloat16),
+    torch.float16: FLOAT8,
+    torch.bfloat16: FLOAT8,
+}
 
 
 def _require_here(trace: Trace, device: Any = None, layout: Any = None, **flags: Any) -> None:
@@ -74,7 +79,14 @@ def to(trace: Trace, input: Any, *args: Any, copy: bool = False, **kwargs: Any) 
     order = _order_for(x, memory_format)
     if dtype in (None, x.dtype) and not copy and order == x.order():
         return input
-    return trace.computed(x.value_as(dtype or x.dtype), order)
+    if isinstance(x.note, Cast) and not x.note.undone and dtype == x.note.source.dtype:
+        result = trace.computed(x.note.source.value, order)
+        result.note = Cast(x.note.source, undone=True)
+        return result
+    result = trace.computed(x.value_as(dtype or x.dtype), order)
+    if x.real is not None and x.dtype in _EXACTLY_WIDENED.get(dtype, ()):
+        result.note = Cast(x)
+    return result
 
 
 @lowers("type_as")
@@ -105,7 +117,9 @@ register(functools.partial(to, device="cpu"), "Tensor.cpu")
 @lowers("torch.full")
 def full(trace: Trace, size: Any, fill_value: Any, *, dtype: torch.dtype | None = None, **options: Any) -> Lazy:
     _require_here(trace, **options)
-    return trace.computed(_filled(trace, integers(size), fill_value, dtype or dtype_of_number(fill_value)))
+    result = trace.computed(_filled(trace, integers(size), fill_value, dtype or dtype_of_number(fill_value)))
+    result.note = Fill(fill_value)
+    return result
 
 
 def _filled(trace: Trace, shape: Dims, number: Any, dtype: torch.dtype) -> int:
@@ -183,7 +197,20 @@ def assign(trace: Trace, target: Lazy, source: Any) -> None:
         value = trace.lazy(source).value_as(target.dtype)
     else:
         value = fill_value(trace, source, target.dtype)
+    root = target.root or target
+    note = root.note
     target.write(trace.graph.broadcast(value, target.shape))
+    if isinstance(note, Fill) and not note.box and not isinstance(source, torch.Tensor) and (box := _box(target, root)):
+        root.note = Fill(note.number, box, source)
+
+
+def _box(view: Lazy, root: Lazy) -> tuple[range, ...]:
+    """The indices that a view covers on each axis of a row-major root, if it is a box there."""
+    if view.strides != root.strides:
+        return ()
+    starts = [view.offset // stride % size for stride, size in zip(root.strides, root.shape, strict=True)]
+    box = tuple(range(start, start + size) for start, size in zip(starts, view.shape, strict=True))
+    return box if all(span.stop <= size for span, size in zip(box, root.shape, strict=True)) else ()
 
 
 @lowers("Tensor.copy_")

@@ -58,7 +58,9 @@ def _extreme(kind: Reduction, trace: Trace, input: Any, other: Any = None) -> La
 
 
 def _any_or_all(kind: Reduction, trace: Trace, input: Any, dim: Any = None, keepdim: bool = False) -> Lazy:
-    return _reduce(trace, kind, trace.computed(trace.lazy(input).value_as(torch.bool)), dim, keepdim, torch.bool)
+    x = trace.lazy(input)
+    require(x.dtype != torch.uint8)  # PyTorch keeps that dtype.
+    return _reduce(trace, kind, trace.computed(x.value_as(torch.bool)), dim, keepdim, torch.bool)
 
 
 for _kind, _truth_name in ((Reduction.MAX, "any"), (Reduction.MIN, "all")):

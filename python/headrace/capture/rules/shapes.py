@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from headrace.capture.lazy import Dims, Lazy, require
+from headrace.capture.lazy import FLOAT8, Dims, Lazy, require
 from headrace.capture.rules.table import CHANNELS_LAST, Trace, image_order, integer, integers, lowers
 
 
@@ -167,7 +167,9 @@ def chunk(trace: Trace, input: Any, chunks: int, dim: int = 0) -> tuple[Lazy, ..
 
 
 def _joined(trace: Trace, parts: Sequence[Lazy], axis: int) -> Lazy:
-    dtype = functools.reduce(torch.promote_types, (part.dtype for part in parts))
+    dtypes = {part.dtype for part in parts}
+    require(len(dtypes) == 1 or dtypes.isdisjoint(FLOAT8))
+    dtype = functools.reduce(torch.promote_types, dtypes)
     order = CHANNELS_LAST if all(image_order(part) for part in parts) else None
     return trace.computed(trace.graph.concat([part.value_as(dtype) for part in parts], axis), order)
 

@@ -13,7 +13,7 @@ import torch
 
 from headrace import _core
 from headrace.capture import fingerprint
-from headrace.capture.lazy import Dims, Lazy, require
+from headrace.capture.lazy import Dims, Lazy, Note, require
 
 COMPUTE_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 CHANNELS_LAST = (0, 2, 3, 1)
@@ -29,29 +29,39 @@ class Trace(Protocol):
     def optional(self, tensor: object, dtype: torch.dtype | None = None) -> int: ...
     def number(self, number: object, dtype: torch.dtype) -> int: ...
     def computed(self, value: int, order: Sequence[int] | None = None) -> Lazy: ...
+    def inline(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
+    def note_on(self, tensor: object) -> Note: ...
+    def frozen(self, tensor: torch.Tensor) -> torch.Tensor: ...
+    def memory_of(
+        self, base: torch.Tensor, offset_bytes: int, shape: Dims, strides: Dims, dtype: torch.dtype
+    ) -> int: ...
 
 
 Rule = Callable[..., Any]
 RuleT = TypeVar("RuleT", bound=Rule)
 RULES: dict[object, Rule] = {}
+SECOND_RULES: dict[object, Rule] = {}
+"""For the calls that a function's first rule declines, or that have none."""
 
 
-def register(rule: Rule, *names: str) -> None:
+def register(rule: Rule, *names: str, table: dict[object, Rule] = RULES) -> None:
     """Each name stands for the function of that name in `torch`, `torch.Tensor` and `torch.nn.functional`.
 
-    "Tensor.name", "torch.name" and "F.name" pick one of the three, for names whose signatures differ.
+    "Tensor.name", "torch.name" and "F.name" pick one of the three, for names whose signatures differ. "fft.name" and
+    "linalg.name" are in those modules.
     """
     homes = {"Tensor": torch.Tensor, "torch": torch, "F": torch.nn.functional}
+    others = {"fft": torch.fft, "linalg": torch.linalg}
     for name in names:
         home, _, attribute = name.rpartition(".")
-        for owner in [homes[home]] if home else homes.values():
+        for owner in [(homes | others)[home]] if home else homes.values():
             function = getattr(owner, attribute, None)
             if not callable(function) and hasattr(function, "__get__"):
                 function = function.__get__  # type: ignore[union-attr]
             # A function that a host has already replaced is traced through, down to the ones that it calls.
             module = getattr(function, "__module__", None) or "torch"
             if callable(function) and module.partition(".")[0] == "torch" and not _is_foreign_wrapper(function):
-                RULES[function] = rule
+                table[function] = rule
 
 
 def _is_foreign_wrapper(function: object) -> bool:

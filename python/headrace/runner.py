@@ -30,7 +30,7 @@ class Runner:
         self._model = model
         self._policy = policy
         self._replay = replay
-        self._tally = Tally(report, type(model).__name__)
+        self.tally = Tally(report, type(model).__name__)
         self._lock = threading.Lock()
         # Traces take turns, since a model may keep placeholders in its attributes meanwhile.
         self._trace_lock = threading.Lock()
@@ -75,7 +75,7 @@ class Runner:
         guess = None if self._policy.guards_overflow else self._shelf.guess(call)
         state = fingerprint.snapshot_model(self._model)
         if guess is not None and guess.holds_for(state, call):
-            self._tally.replay(guess.tape)
+            self.tally.replay(guess.tape)
             return guess.result
         del guess
         if torch.is_grad_enabled() and (state.needs_grad or call.needs_grad):
@@ -92,7 +92,7 @@ class Runner:
                 self._shelf.file(state, call, tape)
             else:
                 self._shelf.remember_weights(state, programs.device)
-                self._tally.replay(tape)
+                self.tally.replay(tape)
                 return result
         recorder = Recorder(state, call, programs.device)
         if isinstance(tape, str) or not self._replay:
@@ -112,7 +112,7 @@ class Runner:
         elif recorder.obstacle == DRAWS_RANDOM_NUMBERS:
             # A model that seeds a generator leaves it as it found it from the second call on.
             self._shelf.file(state, call, recorder.obstacle)
-        self._tally.capture(recorder)
+        self.tally.capture(recorder)
         return result
 
     def _trace(self, tracer: Tracer, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -135,7 +135,7 @@ class Runner:
     def _run_plain(
         self, reason: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], warn: bool = True
     ) -> Any:
-        self._tally.plain_call(reason, warn)
+        self.tally.plain_call(reason, warn)
         return function(*args, **kwargs)
 
 

@@ -192,7 +192,8 @@ __device__ __forceinline__ void execute(const Instruction& instruction, const Re
 }
 
 template <class Register>
-__global__ void __launch_bounds__(kThreads, 8) elementwise(const __grid_constant__ Program program) {
+__global__ void __launch_bounds__(kThreads, std::is_same_v<Register, double> ? 4 : 8)
+    elementwise(const __grid_constant__ Program program) {
   extern __shared__ uint4 register_vectors[];
   constexpr int kLanes = kRunLength<Register>;
   const AxisValues place = program.runs.coordinates(thread_number());

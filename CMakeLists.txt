@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(headrace LANGUAGES CXX)
+project(headrace VERSION 0.1.0 LANGUAGES CXX)
 
 include(CheckLanguage)
 check_language(CUDA)
@@ -46,11 +46,11 @@ add_library(headrace STATIC src/backends/registry.cpp)
 target_include_directories(headrace PUBLIC include)
 target_link_libraries(headrace PUBLIC headrace_core)
 
-add_subdirectory(src/speech)
 file(GLOB_RECURSE onnx_sources CONFIGURE_DEPENDS src/onnx/*.cpp)
 target_sources(headrace PRIVATE ${onnx_sources})
 target_include_directories(headrace SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
 
+add_subdirectory(src/speech)
 add_subdirectory(src/spill)
 
 if(HEADRACE_CPU)
@@ -67,6 +67,7 @@ if(HEADRACE_CUDA)
   target_link_libraries(headrace PUBLIC headrace_cuda)
   target_compile_definitions(headrace PUBLIC HEADRACE_WITH_CUDA)
 endif()
+include(cmake/package.cmake)
 if(HEADRACE_PYTHON)
   add_subdirectory(bindings)
 endif()

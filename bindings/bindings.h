@@ -27,6 +27,7 @@ void bind_graph(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_snapshot(nb::module_& module);
+void bind_speech(nb::module_& module);
 void bind_spill(nb::module_& module);
 
 }  // namespace headrace

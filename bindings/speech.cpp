@@ -100,7 +100,7 @@ void bind_voice(nb::module_& module) {
       .def(
           "stream",
           [](const Voice& self, std::string text, float speed, std::optional<uint64_t> seed, float pause, float noise) {
-            return self.stream(std::move(text), {speed, seed, pause, noise, signal_poll()});
+            return self.stream(std::move(text), {speed, seed, pause, noise, interrupt_poll()});
           },
           nb::arg("text"), nb::arg("speed"), nb::arg("seed").none(), nb::arg("pause"), nb::arg("noise"), WithoutGil())
       .def(

@@ -12,7 +12,7 @@ stop() { say "headrace: $*"; exit 1; }
 have() { command -v "$1" >/dev/null; }
 has_gpu() { have nvidia-smi && [[ $(nvidia-smi -L 2>/dev/null) == GPU* ]]; }
 
-# Fails, and never asks for a password, where it may not install.
+# Fails, and never asks for a password, where it may not install. Standard input is left for `./run speak`.
 apt_install() {
   local as_root=(env DEBIAN_FRONTEND=noninteractive)
   have apt-get || return 1
@@ -21,8 +21,8 @@ apt_install() {
     as_root=(sudo -n "${as_root[@]}")
   fi
   say "Installing with apt: $*"
-  "${as_root[@]}" apt-get update -qq >&2 || true
-  "${as_root[@]}" apt-get install -y -qq --no-install-recommends "$@" >&2
+  "${as_root[@]}" apt-get update -qq </dev/null >&2 || true
+  "${as_root[@]}" apt-get install -y -qq --no-install-recommends "$@" </dev/null >&2
 }
 
 require_packages() {

@@ -15,6 +15,7 @@
 
 #include "headrace/dtype.h"
 #include "headrace/error.h"
+#include "headrace/export.h"
 
 namespace headrace {
 
@@ -100,7 +101,7 @@ struct KernelTime {
   double seconds = 0;
 };
 
-class Model {
+class HEADRACE_API Model {
  public:
   using Arrays = std::map<std::string, Array, std::less<>>;
 

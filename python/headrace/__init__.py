@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from headrace.comparison import Comparison, check
     from headrace.model import Model
     from headrace.reporting import Report
+    from headrace.voice import Voice
 
 __all__ = [
     "Comparison",
@@ -31,6 +32,7 @@ __all__ = [
     "Report",
     "ShapeError",
     "UsageError",
+    "Voice",
     "accelerate",
     "check",
     "refresh",
@@ -49,6 +51,7 @@ _MODULE_OF = {
     "check": "comparison",
     "Report": "reporting",
     "Model": "model",
+    "Voice": "voice",
 }
 
 

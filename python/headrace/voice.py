@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 DEFAULT_VOICE = "en_US-ljspeech-medium"
 
 
+def download(name: str, speaker: str = "") -> None:
+    """Fetches whatever files of a voice this machine lacks."""
+    if missing := _core.missing_voice_files(name, speaker):
+        hub.download_voice(name, *missing)
+
+
 class Voice:
     """A voice by its name on the Hugging Face hub, downloaded on first use, or from a file or folder.
 
@@ -40,8 +46,7 @@ class Voice:
             raise UsageError(f"a voice is a name or a path, not {name!r}")
         name = os.path.expanduser(name)
         speaker = "" if speaker is None else str(speaker)
-        if missing := _core.missing_voice_files(name, speaker):
-            hub.download_voice(name, *missing)
+        download(name, speaker)
         self._voice = _core.Voice(name, speaker, language or "", device, threads or 0, allow_tf32)
 
     @property

@@ -18,6 +18,22 @@ bool ends_clause(const Token& token) {
   return is_one_of(token.mark, kPauseMarks) || is_one_of(token.mark, kFinalMarks);
 }
 
+Sentence with_marks_of(const Family& family, const Sentence& sentence) {
+  const auto last_marks = std::find_if(sentence.rbegin(), sentence.rend(), is_word).base();
+  Sentence known;
+  for (auto token = sentence.begin(); token != sentence.end(); ++token) {
+    if (is_word(*token)) {
+      known.push_back(*token);
+    } else if (const char32_t mark = family.mark_for(token->mark, token >= last_marks)) {
+      // A comma adds nothing at the start or beside another pause, where one that stands for a bracket may fall.
+      if (mark == ',' && (known.empty() || (token->mark != ',' && ends_clause(known.back())))) continue;
+      if (!known.empty() && known.back().mark == ',' && ends_clause({.mark = mark})) known.pop_back();
+      known.push_back({.mark = mark});
+    }
+  }
+  return known;
+}
+
 // Makes one token of each run of words.
 Sentence join_words(const Sentence& sentence) {
   Sentence joined;
@@ -60,12 +76,7 @@ void Pronouncer::pronounce_clause(std::span<Token> clause) {
 
 std::u32string Pronouncer::pronounce(Sentence sentence) {
   if (language() == Language::kEnglish) spell_english_numbers(sentence);
-  const auto last_marks = std::find_if(sentence.rbegin(), sentence.rend(), is_word).base();
-  for (auto token = sentence.begin(); token != sentence.end(); ++token) {
-    if (token->mark) token->mark = family_->mark_for(token->mark, token >= last_marks);
-  }
-  std::erase_if(sentence, [](const Token& token) { return !token.mark && token.word.empty(); });
-  sentence = join_words(sentence);
+  sentence = join_words(with_marks_of(*family_, sentence));
   for (auto start = sentence.begin(); start != sentence.end();) {
     const auto end = std::find_if(start, sentence.end(), ends_clause);
     pronounce_clause({start, end});

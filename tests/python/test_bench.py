@@ -145,6 +145,7 @@ def test_a_crashed_row_is_reported_and_the_others_still_run(monkeypatch, tmp_pat
     working = replace(cpu_row, experiments=tuple(map(shrunk, cpu_row.experiments)))
     monkeypatch.setattr(rows, "ROWS", (gpu_row, crashing, working))
     monkeypatch.setattr(spilling, "ROWS", ())
+    monkeypatch.setattr("headrace.bench.speech.rows.ROWS", ())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     assert main(["bench", "--json", str(tmp_path / "figures.json")]) == 1

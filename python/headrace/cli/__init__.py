@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from headrace import Error
-from headrace.cli import bench, demo, image, run, video
+from headrace.cli import bench, demo, image, run, speak, video
 
+_COMMANDS = {"image": image, "video": video, "speak": speak, "demo": demo, "bench": bench, "run": run}
 _INTERRUPTED = 130
 
 
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     parser = _Parser(prog="headrace", description="Run generative models at compiled speed.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in {"image": image, "video": video, "demo": demo, "bench": bench, "run": run}.items():
+    for name, command in _COMMANDS.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

@@ -1,4 +1,4 @@
-"""Measure Headrace against plain PyTorch on full-size models with seeded random weights."""
+"""Measure Headrace against plain PyTorch and ONNX Runtime, on full-size models."""
 
 import argparse
 import json
@@ -24,8 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     prepare_libraries()
     from headrace.bench import rows, runner, spilling
+    from headrace.bench.speech import rows as speech
 
-    all_rows = (*rows.ROWS, *spilling.ROWS)
+    all_rows = (*rows.ROWS, *spilling.ROWS, *speech.ROWS)
     if options.list:
         listing = [(row.name, row.device, target.title, target.reach) for row in all_rows for target in row.targets]
         print_table([("row", "device", "figure", "reach"), *listing])

@@ -53,6 +53,12 @@ void Tokenizer::read_chunk() {
     const char32_t c = read_code_point(text_, offset_).value_or(' ');
     // CR LF is one line break, and so is CR CR LF, which is what converting it twice leaves.
     if (c == '\r' && (text_.substr(offset_).starts_with("\n") || text_.substr(offset_).starts_with("\r\n"))) continue;
+    // A terminal's colour code, as in text piped from another program.
+    if (c == '\x1B' && text_.substr(offset_).starts_with('[')) {
+      offset_ = std::min(text_.find_first_not_of("0123456789;?", offset_ + 1), text_.size() - 1);
+      read_code_point(text_, offset_);
+      continue;
+    }
     const bool is_in_word = !chunk.empty() && is_alphanumeric(chunk.back());
     append_plain(c, chunk);
     if (is_in_word && (c == kSoftHyphen || chunk.back() == '-')) skip_wrap_inside_word();

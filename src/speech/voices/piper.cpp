@@ -36,6 +36,7 @@ class Piper final : public Family {
   char32_t mark_for(char32_t mark, bool ends_sentence) const override {
     if (mark == U'…') mark = ends_sentence ? '.' : ',';
     if (mark == U'—') mark = ';';
+    if (mark == '(' || mark == ')') mark = ',';
     return is_one_of(mark, U",;:.!?") && ids_.contains({mark}) ? mark : 0;
   }
 

@@ -128,6 +128,7 @@ TEST(Sentences, ReadTheSameHoweverTheyWereTyped) {
         "\n\n  \"It's a\n\nwell-known\tcafé,\" she\u00A0said -- at the\foffice...\n\n\nGood.\n\n",
         "\uFEFF\"It's a _well-known_ **café**,\" she👩‍👩‍👧said -- at the 🇩🇪 office...❤️ Good "
         "👍🏽.",
+        "\x1B[1;32m\"It's a well-known café,\"\x1B[0m she said -- at the office... Good.\x1B[",
         "# \"Ｉt's a well-known ca\u200Dfé,\"\n> she said -- at the office...\n=====\nGood."}) {
     EXPECT_EQ(read(text), clean) << text;
   }
@@ -225,11 +226,11 @@ int fuzz_texts(int usual) {
 
 std::string random_text(std::mt19937& random) {
   constexpr std::string_view kParts[] = {
-      " ",  " ",   " ",   "\n",     "\r\n",   "\n\n",   ".",   ".",    ",",       "!",    "?",  "\"",
-      "'",  "(",   ")",   "[[",     "]]",     "-",      "—",   "…",    ":",       "/",    "$",  "£",
-      "%",  "#",   "*",   "0",      "1",      "9",      "00",  "1984", "0s",      ",000", "am", "km",
-      "Dr", "St",  "e.g", "I",      "A",      "XI",     "The", "word", "million", "May",  "ß",  "é",
-      "\1", "<a>", "😀",   "\u0301", "\u00AD", "\u200D", "½",   "語",   "мир"};
+      " ",  " ",     " ",   "\n", "\r\n",   "\n\n",   ".",      ".",    ",",       "!",    "?",  "\"",
+      "'",  "(",     ")",   "[[", "]]",     "-",      "—",      "…",    ":",       "/",    "$",  "£",
+      "%",  "#",     "*",   "0",  "1",      "9",      "00",     "1984", "0s",      ",000", "am", "km",
+      "Dr", "St",    "e.g", "I",  "A",      "XI",     "The",    "word", "million", "May",  "ß",  "é",
+      "\1", "\x1B[", "<a>", "😀",  "\u0301", "\u00AD", "\u200D", "½",    "語",      "мир"};
   std::string text;
   for (size_t parts = random() % 40; parts > 0; --parts) {
     const auto c = static_cast<char32_t>(random() % (random() % 4 ? 0x3000 : 0x110000));

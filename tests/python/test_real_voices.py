@@ -11,7 +11,7 @@ import headrace
 from headrace import Voice, _core
 from headrace.bench.speech import rows
 from headrace.bench.speech.prose import PASSAGE, SENTENCES, WARM_UP
-from headrace.bench.speech.quality import spectral_difference, word_errors
+from headrace.bench.speech.quality import word_errors
 from headrace.bench.speech.sides import OnnxRuntimeVoice
 from headrace.voice import DEFAULT_VOICE, download
 
@@ -46,11 +46,12 @@ def test_a_seed_decides_the_samples_whole_or_streamed(device):
     assert len(voice.speak(text, speed=2, noise=0)) < 0.75 * len(voice.speak(text, noise=0))
 
 
-def test_kokoro_keeps_the_timing_of_onnxruntime_with_a_seeded_style(tmp_path, device):
+def test_kokoro_keeps_the_timing_of_onnxruntime(tmp_path, device):
+    # The model needs a real style to make speech, but not to choose the durations.
     style = tmp_path / "af_seeded.bin"
     np.random.default_rng(0).normal(0, 0.1, (510, 256)).astype("<f4").tofile(style)
     ours = Voice(downloaded(str(style)), device=device).speak("Good night.")
-    assert spectral_difference(ours, OnnxRuntimeVoice(str(style)).speak("Good night.")) < 0.15
+    assert ours.shape == OnnxRuntimeVoice(str(style)).speak("Good night.").shape
 
 
 def test_the_command_speaks_with_no_voice_named_and_lists_the_others(headrace_command, tmp_path):

@@ -25,6 +25,7 @@ from headrace.bench.speech.quality import Listener, spectral_difference
 from headrace.voice import DEFAULT_VOICE, Voice, download
 
 T = TypeVar("T")
+_Timing = tuple[float, float]  # Seconds taken, and seconds of speech.
 
 _VOICES = {"piper": DEFAULT_VOICE, "kokoro": "af_heart"}
 # Both engines' threads spin for a while after a call, and must not be on the cores when the other's turn comes.
@@ -73,13 +74,11 @@ def _require_same_sound(family: str, ours: _Process, peer: _Process, sentence: s
     return difference
 
 
-def _times_real_time(timings: Sequence[tuple[float, float]]) -> float:
+def _times_real_time(timings: Sequence[_Timing]) -> float:
     return sum(spoken for _, spoken in timings) / sum(taken for taken, _ in timings)
 
 
-def _unseen_and_repeated(
-    unseen: Sequence[tuple[float, float]], repeated: Sequence[tuple[float, float]]
-) -> Measurements:
+def _unseen_and_repeated(unseen: Sequence[_Timing], repeated: Sequence[_Timing]) -> Measurements:
     return {
         "unseen_ms": 1000 * statistics.mean(taken for taken, _ in unseen),
         "repeated_ms": 1000 * statistics.mean(taken for taken, _ in repeated),
@@ -90,7 +89,9 @@ def against_onnxruntime(family: str, sentences: Sequence[str], _device: torch.de
     """A call for each sentence, the sides taking turns. Headrace then says the sentence again."""
     voice = _voice(family)
     _require_unseen_lengths(voice, sentences)
-    unseen, repeated, peers = [], [], []
+    unseen: list[_Timing] = []
+    repeated: list[_Timing] = []
+    peers: list[_Timing] = []
     with _side(sides.open_headrace, voice, "cpu", False) as ours, _side(sides.open_onnxruntime, voice) as peer:
         for sentence in sentences:
             for process, timings in ((peer, peers), (ours, unseen), (ours, repeated)):

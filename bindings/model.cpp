@@ -17,6 +17,22 @@ using Bytes = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::
 // The name, the dtype's name, the shape and the bytes.
 using GivenArray = std::tuple<nb::bytes, std::string, Shape, Bytes>;
 
+// Freeing a plan takes the device's lock, which a running thread may hold while it asks for the GIL.
+struct PythonModel {
+  std::optional<Model> model;
+
+  PythonModel(const std::filesystem::path& file, const ModelOptions& options) {
+    const nb::gil_scoped_release release;
+    model.emplace(file, options);
+  }
+  ~PythonModel() {
+    const nb::gil_scoped_release release;
+    model.reset();
+  }
+  PythonModel(const PythonModel&) = delete;
+  PythonModel& operator=(const PythonModel&) = delete;
+};
+
 // Texts from a file need not be UTF-8.
 nb::bytes raw(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
@@ -43,12 +59,12 @@ nb::list describe(const std::vector<TensorInfo>& infos) {
   return rows;
 }
 
-nb::list run(Model& model, const std::vector<GivenArray>& given, std::optional<uint64_t> seed) {
+nb::list run(PythonModel& self, const std::vector<GivenArray>& given, std::optional<uint64_t> seed) {
   const Model::Arrays inputs = to_arrays(given);
   Model::Arrays outputs;
   {
     const nb::gil_scoped_release release;
-    outputs = model.run(inputs, {.seed = seed, .poll = interrupt_poll()});
+    outputs = self.model->run(inputs, {.seed = seed, .poll = interrupt_poll()});
   }
   nb::list rows;
   for (auto& [name, array] : outputs) {
@@ -61,12 +77,12 @@ nb::list run(Model& model, const std::vector<GivenArray>& given, std::optional<u
   return rows;
 }
 
-std::vector<std::tuple<std::string, std::string, double>> profile(Model& model, const std::vector<GivenArray>& given,
-                                                                  int repeats) {
+std::vector<std::tuple<std::string, std::string, double>> profile(PythonModel& self,
+                                                                  const std::vector<GivenArray>& given, int repeats) {
   const Model::Arrays inputs = to_arrays(given);
   const nb::gil_scoped_release release;
   std::vector<std::tuple<std::string, std::string, double>> rows;
-  for (const KernelTime& time : model.profile(inputs, repeats))
+  for (const KernelTime& time : self.model->profile(inputs, repeats))
     rows.emplace_back(time.kernel, time.operands, time.seconds);
   return rows;
 }
@@ -74,28 +90,29 @@ std::vector<std::tuple<std::string, std::string, double>> profile(Model& model, 
 }  // namespace
 
 void bind_model(nb::module_& module) {
-  nb::class_<Model>(module, "Model")
+  nb::class_<PythonModel>(module, "Model")
       .def(
           "__init__",
-          [](Model* self, const std::filesystem::path& file, const std::string& device, int threads, bool allow_tf32,
-             std::optional<int64_t> host_elements) {
-            const nb::gil_scoped_release release;
-            new (self) Model(file, {device, threads, allow_tf32, host_elements.value_or(ModelOptions::kHostElements)});
+          [](PythonModel* self, const std::filesystem::path& file, const std::string& device, int threads,
+             bool allow_tf32, std::optional<int64_t> host_elements) {
+            new (self)
+                PythonModel(file, {device, threads, allow_tf32, host_elements.value_or(ModelOptions::kHostElements)});
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
-      .def("inputs", [](const Model& self) { return describe(self.inputs()); })
-      .def("outputs", [](const Model& self) { return describe(self.outputs()); })
+      .def("inputs", [](const PythonModel& self) { return describe(self.model->inputs()); })
+      .def("outputs", [](const PythonModel& self) { return describe(self.model->outputs()); })
       .def("metadata",
-           [](const Model& self) {
+           [](const PythonModel& self) {
              nb::dict entries;
-             for (const auto& [key, text] : self.metadata()) entries[raw(key)] = raw(text);
+             for (const auto& [key, text] : self.model->metadata()) entries[raw(key)] = raw(text);
              return entries;
            })
       .def(
           "statistics",
-          [](const Model& self) {
-            const ModelStatistics all = self.statistics();
-            return std::tuple(all.runs, all.plans, all.kernels, all.read_backs, all.weight_bytes, all.arena_bytes);
+          [](const PythonModel& self) {
+            const ModelStatistics all = self.model->statistics();
+            return std::tuple(all.runs, all.plans, all.kernels, all.read_backs, all.weight_bytes, all.arena_bytes,
+                              all.planning_seconds, all.launching_seconds, all.waiting_seconds);
           },
           WithoutGil())
       .def("run", run, nb::arg(), nb::arg().none())

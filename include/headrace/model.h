@@ -93,6 +93,10 @@ struct ModelStatistics {
   int64_t read_backs = 0;  // Waits for a value that the rest of a run needed on the host.
   int64_t weight_bytes = 0;
   int64_t arena_bytes = 0;  // The most working memory that a run has needed.
+  // The calling thread's time. The rest of a run goes to walking the model's nodes.
+  double planning_seconds = 0;
+  double launching_seconds = 0;  // On the CPU this is the kernels' own time.
+  double waiting_seconds = 0;    // For a GPU.
 };
 
 struct KernelTime {

@@ -33,6 +33,11 @@ class ModelStatistics:
     weight_bytes: int
     arena_bytes: int
     """The most working memory that a run has needed."""
+    planning_seconds: float
+    launching_seconds: float
+    """On the CPU this is the kernels' own time."""
+    waiting_seconds: float
+    """For a GPU. The rest of a run goes to walking the model's nodes."""
 
 
 @dataclass(frozen=True)

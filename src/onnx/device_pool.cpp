@@ -10,7 +10,8 @@ std::shared_ptr<std::byte> DevicePool::allocate(int64_t bytes) {
   bytes = round_up(bytes, kBufferAlignmentBytes);
   for (size_t index = 0;; ++index) {
     if (index == blocks_.size()) {
-      std::unique_ptr<Arena> arena = backend_.make_arena();
+      const auto lock = device_.lock();
+      std::unique_ptr<Arena> arena = device_.backend().make_arena();
       arena->resize(bytes + kSpareBytes * static_cast<int64_t>(index + 1));
       const int64_t size_bytes = arena->size_bytes();
       blocks_.push_back({std::move(arena), {{0, size_bytes}}});

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "runtime/backend.h"
+#include "runtime/device.h"
 
 namespace headrace::onnx {
 
@@ -11,7 +11,7 @@ namespace headrace::onnx {
 // again at once, so all work on it must go to one queue. The pool must outlive what it hands out.
 class DevicePool {
  public:
-  explicit DevicePool(Backend& backend) : backend_(backend) {}
+  explicit DevicePool(Device& device) : device_(device) {}
 
   std::shared_ptr<std::byte> allocate(int64_t bytes);
 
@@ -23,7 +23,7 @@ class DevicePool {
 
   void release(size_t block, int64_t offset_bytes, int64_t bytes);
 
-  Backend& backend_;
+  Device& device_;
   std::vector<Block> blocks_;
 };
 

@@ -63,16 +63,21 @@ Tensor Evaluator::without_identity(Opcode opcode, std::span<const Tensor> operan
 Tensor Evaluator::apply(Opcode opcode, std::initializer_list<Tensor> operands, DType result) {
   Dims shape;
   bool uniform = true;
+  int64_t largest = 0;
   bool device_can = device_computes(result) && (is_float(result) || !is_float_only(opcode));
   for (const Tensor& operand : operands) {
     shape = broadcast_dims(shape, operand.shape());
+    largest = std::max(largest, operand.elements());
     uniform = uniform && operand.on_host() && operand.is_uniform();
     device_can = device_can && device_computes(operand.dtype());
   }
   const int64_t elements = shape.elements();
   if (elements == 0) return Tensor::allocate(result, shape);
   if (Tensor same = without_identity(opcode, operands, shape)) return cast(same, result);
-  if (on_host(uniform ? 0 : elements, operands, device_can)) return host::apply(opcode, operands, shape, result);
+  // The device makes an outer product sooner than the host could send it.
+  constexpr int64_t kOuterGrowth = 16;
+  const int64_t work = uniform ? 0 : elements > kOuterGrowth * largest ? kOuterGrowth * elements : elements;
+  if (on_host(work, operands, device_can)) return host::apply(opcode, operands, shape, result);
   std::vector<Value> values;
   values.reserve(operands.size());
   for (const Tensor& operand : operands) values.push_back(value(operand));

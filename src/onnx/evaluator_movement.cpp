@@ -25,6 +25,33 @@ Tensor gather_on_host(const Tensor& x, const Tensor& indices, int64_t axis, cons
   return y;
 }
 
+Tensor pad_on_host(const Tensor& x, const Dims& before, const Dims& shape, const Tensor& filler) {
+  Tensor y = Tensor::allocate(x.dtype(), shape, x->from_data || filler->from_data);
+  host::copy(filler.reshaped({}).broadcast(shape), y);
+  int64_t offset = 0;
+  for (int64_t axis = 0; axis < x.rank(); ++axis) offset += before[axis] * y->strides[axis];
+  host::copy(x, y.view(x.shape(), y->strides, offset));
+  return y;
+}
+
+// Relative positions are a small weight, padded on one axis to each sentence's length. This saves making and uploading
+// that in every run. Null for any other padding.
+Tensor padded_weight(const Tensor& x, const Dims& before, const Dims& shape) {
+  constexpr int64_t kMarginStep = 256;
+  constexpr int64_t kMostKeptElements = int64_t{1} << 20;
+  const int64_t axis = std::mismatch(shape.begin(), shape.end(), x.shape().begin()).first - shape.begin();
+  if (shape.with(axis, x.size(axis)) != x.shape() || shape.elements() > kMostKeptElements) return {};
+  const int64_t needed = std::max(before[axis], shape[axis] - x.size(axis) - before[axis]);
+  if (!x->padded || x->padded->axis != axis || x->padded->margin < needed) {
+    const int64_t margin = round_up(needed, kMarginStep);
+    const Dims wide = shape.with(axis, x.size(axis) + 2 * margin);
+    if (wide.elements() > kMostKeptElements) return {};
+    const Tensor kept = pad_on_host(x, before.with(axis, margin), wide, Tensor::filled(x.dtype(), {}, 0));
+    x->padded = std::make_shared<PaddedWeight>(PaddedWeight{kept, axis, margin});
+  }
+  return x->padded->tensor.slice(axis, x->padded->margin - before[axis], shape[axis]);
+}
+
 }  // namespace
 
 int64_t checked_index(int64_t index, int64_t size) {
@@ -151,13 +178,9 @@ Tensor Evaluator::pad(const Tensor& x, const Dims& before, const Dims& after, co
   Dims shape = x.shape();
   for (int64_t axis = 0; axis < x.rank(); ++axis) shape[axis] += before[axis] + after[axis];
   if (shape == x.shape()) return x;
+  if (Tensor y = x->is_weight && uniform_number(filler) == 0 ? padded_weight(x, before, shape) : Tensor()) return y;
   if (on_host(shape.elements(), std::array{x, filler}, shape.elements() > 0)) {
-    Tensor y = Tensor::allocate(x.dtype(), shape, x->from_data || filler->from_data);
-    host::copy(filler.reshaped({}).broadcast(shape), y);
-    int64_t offset = 0;
-    for (int64_t axis = 0; axis < x.rank(); ++axis) offset += before[axis] * y->strides[axis];
-    host::copy(x, y.view(x.shape(), y->strides, offset));
-    return y;
+    return pad_on_host(x, before, shape, filler);
   }
   if (uniform_number(filler) == 0 && x.elements() > 0) {
     return wrap(graph().add(Pad{.before = before.vector(), .after = after.vector()}, {value(x)}));

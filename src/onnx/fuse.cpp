@@ -136,7 +136,8 @@ Fused normalize_affine(Matcher& match, const NetworkNode& node) {
   if (!is(node, "Mul") && !is(node, "Add")) return {};
   const size_t position = is(node, "Mul") ? 1 : 2;
   return on_either_side(node, [&](Slot normalized, Slot factor) -> Fused {
-    const NetworkNode* norm = match.own_producer(normalized, kNormalize);
+    // Two branches may style the same norm. Each then has its own, which its convolution takes in.
+    const NetworkNode* norm = match.own_producer(normalized, kNormalize, is(node, "Mul") ? 2 : 1);
     if (norm == nullptr || norm->inputs[position] != kNoSlot || norm->inputs[2] != kNoSlot) return {};
     NetworkNode fused = *norm;
     fused.inputs[position] = factor;
@@ -200,7 +201,17 @@ Fused attention(Matcher& match, const NetworkNode& node) {
   return make_node("headrace.Attention", {query, key, node.input(1), query_scale, key_scale, divisor, mask});
 }
 
-// where(x < 0, where(y > 0, a + pi, a - pi), a), with a = atan(y / x) -> Angle
+bool is_part_of_spectrum(const Matcher& match, Slot slot) {
+  constexpr int kMostViews = 8;
+  for (int step = 0; step < kMostViews; ++step) {
+    for (const std::string_view view : {"Gather", "Reshape", "Slice", "Squeeze", "Transpose"}) {
+      if (const NetworkNode* node = match.producer(slot, view)) slot = node->input(0);
+    }
+  }
+  return match.producer(slot, "STFT") != nullptr;
+}
+
+// where(x < 0, where(y > 0, a + pi, a - pi), a), with a = atan(y / x) and y from an STFT -> Angle
 Fused angle(Matcher& match, const NetworkNode& node) {
   if (!is(node, "Where")) return {};
   const Slot half = node.input(2);
@@ -210,7 +221,8 @@ Fused angle(Matcher& match, const NetworkNode& node) {
   if (slope == nullptr || turned == nullptr || match.beside_number(node.input(0), "Less", 0) != slope->input(1) ||
       match.beside_number(turned->input(0), "Greater", 0) != slope->input(0) ||
       match.beside_number(turned->input(1), "Add", std::numbers::pi) != half ||
-      match.beside_number(turned->input(2), "Sub", std::numbers::pi) != half) {
+      match.beside_number(turned->input(2), "Sub", std::numbers::pi) != half ||
+      !is_part_of_spectrum(match, slope->input(0))) {
     return {};
   }
   return make_node("headrace.Angle", slope->inputs);

@@ -8,6 +8,8 @@
 namespace headrace::onnx {
 namespace {
 
+// Short stretches let the device start while the rest is still being planned, and let equal layers share a plan.
+constexpr int64_t kLeastStretchKernels = 12;
 // Bounds the time and the stack that planning one graph takes.
 constexpr Value kMostStretchNodes = 8192;
 constexpr size_t kNodesPerPoll = 64;
@@ -28,6 +30,12 @@ Network prepared(Network network) {
 
 Interpreter::Interpreter(Network network, const ModelOptions& options)
     : options_(options), session_(options), network_(prepared(std::move(network))), last_reads_(network_.nodes.size()) {
+  find_last_reads();
+  find_joints();
+  upload_weights();
+}
+
+void Interpreter::find_last_reads() {
   std::vector<bool> is_needed(network_.constants.size());
   for (const Slot slot : network_.output_slots) is_needed[slot] = true;
   for (size_t i = network_.nodes.size(); i-- > 0;) {
@@ -41,16 +49,36 @@ Interpreter::Interpreter(Network network, const ModelOptions& options)
       }
     }
   }
-  upload_weights();
+}
+
+// A value with several readers is stored anyway, unless it is an activation or a norm that each of them takes in. Such
+// are the streams between the layers of a residual network.
+void Interpreter::find_joints() {
+  std::vector<int32_t> readers(network_.constants.size());
+  std::vector<bool> feeds_heavy(network_.constants.size());
+  for (const NetworkNode& node : network_.nodes) {
+    for (const Slot slot : node.inputs) {
+      if (slot == kNoSlot || node.op->name == "Shape") continue;
+      ++readers[slot];
+      if (node.op->kind == Operator::Kind::kHeavy) feeds_heavy[slot] = true;
+    }
+  }
+  for (const NetworkNode& node : network_.nodes) {
+    const Slot slot = node.outputs[0];
+    is_joint_.push_back(slot != kNoSlot && readers[slot] > 1 && node.op->name != "LeakyRelu" &&
+                        (feeds_heavy[slot] || node.op->name == "ConvTranspose"));
+  }
 }
 
 void Interpreter::upload_weights() {
   std::vector<Tensor> weights;
   std::unordered_set<const Storage*> seen;
   for (const Tensor& constant : network_.constants) {
-    if (!constant || !seen.insert(constant->storage.get()).second) continue;
+    if (!constant) continue;
+    constant->is_weight = true;
+    if (!seen.insert(constant->storage.get()).second) continue;
     session_.statistics.weight_bytes += constant->storage->bytes;
-    if (constant->storage->bytes > size_bytes(constant.dtype())) weights.push_back(constant);
+    if (is_float(constant.dtype()) ? constant.rank() > 0 : constant.elements() > 1) weights.push_back(constant);
   }
   session_.upload(weights);
 }
@@ -68,7 +96,8 @@ std::vector<Tensor> Interpreter::run(std::span<const Tensor> inputs, uint64_t se
     for (const Slot slot : last_reads_[i]) slots[slot] = {};
     if (i < heavy_end_) waits_before_end = call.waits();
     if (call.waits() > waits_before_end) call.host_elements = options_.host_elements * kClosingHostFactor;
-    if (call.graph().size() > kMostStretchNodes) call.cut();
+    const bool is_due = is_joint_[i] && call.kernels() >= kLeastStretchKernels && call.is_narrow();
+    if (is_due || call.graph().size() > kMostStretchNodes) call.cut();
   }
   session_.statistics.read_backs += call.waits();
   std::vector<Tensor> outputs;

@@ -17,12 +17,15 @@ class Interpreter {
   std::vector<Tensor> run(std::span<const Tensor> inputs, uint64_t seed);
 
  private:
+  void find_last_reads();
+  void find_joints();
   void upload_weights();
 
   ModelOptions options_;
   Session session_;  // Before the network, whose constants lie in its memory.
   Network network_;
   std::vector<std::vector<Slot>> last_reads_;  // For each node, the slots that nothing later needs.
+  std::vector<bool> is_joint_;                 // For each node: a cut after it would undo no fusion.
   size_t heavy_end_ = 0;                       // All nodes from here on are light.
 };
 

@@ -67,6 +67,8 @@ void Call::run(const NetworkNode& node, std::vector<Tensor>& slots) {
     for (const Slot slot : node.outputs) expect(slot == kNoSlot || slots[slot], "It has too many outputs.");
   } catch (const ShapeError& error) {
     throw ShapeError(describe() + error.what());
+  } catch (const DeviceIndexError&) {
+    throw;
   } catch (const IndexError& error) {
     throw IndexError(describe() + error.what());
   }

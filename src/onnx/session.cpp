@@ -1,6 +1,6 @@
 #include "onnx/session.h"
 
-#include <cstring>
+#include <chrono>
 #include <unordered_set>
 #include <utility>
 
@@ -9,24 +9,57 @@
 namespace headrace::onnx {
 namespace {
 
-// A step takes about 2 kB of host memory. Each plan is charged a few more, so that tiny ones are bounded too.
-constexpr int64_t kMostCachedSteps = 4096;
-constexpr int64_t kStepsChargedPerPlan = 8;
 // Smaller neighbours are sent together, since each copy costs as much as this many bytes.
 constexpr int64_t kStagingBytes = int64_t{1} << 20;
+// Planning a stretch takes about four times as long as importing it.
+constexpr int kMostPlanners = 4;
+
+int planner_count() { return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) - 1, 0, kMostPlanners); }
+
+// Adds its own lifetime to a total.
+class Stopwatch {
+ public:
+  explicit Stopwatch(double& seconds) : seconds_(seconds) {}
+  ~Stopwatch() { seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count(); }
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+
+ private:
+  double& seconds_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
 
 }  // namespace
 
 Session::Session(const ModelOptions& options)
     : device_(open_device(options.device)),
       shares_memory_(options.device.starts_with("cpu")),
-      pool_(device_->backend()) {}
+      pool_(*device_),
+      plans_(device_, shares_memory_ ? 0 : planner_count()) {}
 
-void Session::poll() const {
-  if (watch_.poll) watch_.poll();
+void Session::begin_run(const Watch& watch) {
+  watch_ = watch;
+  plans_.begin_run();
 }
 
-void Session::upload(std::span<const Tensor> tensors) {
+void Session::end_run() noexcept {
+  watch_ = {};
+  // A constant that was given a place counts as uploaded from then on.
+  for (const Job& job : std::exchange(jobs_, {})) {
+    try {
+      for (const Upload& upload : job.uploads) send(upload);
+    } catch (const Error&) {
+      // A failed device reports itself on its next use.
+    }
+  }
+}
+
+void Session::poll() {
+  if (watch_.poll) watch_.poll();
+  launch_ready_jobs();
+}
+
+void Session::place(std::span<const Tensor> tensors, const std::function<void(Upload)>& send) {
   if (shares_memory_) return;
   std::vector<Storage*> missing;
   std::unordered_set<const Storage*> seen;
@@ -39,101 +72,108 @@ void Session::upload(std::span<const Tensor> tensors) {
   }
   if (total_bytes == 0) return;
   const std::shared_ptr<std::byte> block = pool_.allocate(total_bytes);
-  std::vector<std::byte> staged;
   std::byte* next = block.get();
-  for (const Storage* storage : missing) {
-    const int64_t bytes = round_up(storage->bytes, kBufferAlignmentBytes);
-    staged.insert(staged.end(), storage->host, storage->host + storage->bytes);
-    staged.resize(staged.size() + bytes - storage->bytes);
-    if (std::ssize(staged) < kStagingBytes && storage != missing.back()) continue;
-    device_->backend().upload({}, staged, next);
-    next += staged.size();
-    staged.clear();
-  }
-  next = block.get();
+  Upload upload{.target = next};
   for (Storage* storage : missing) {
     storage->device = {block, next};
     next += round_up(storage->bytes, kBufferAlignmentBytes);
-  }
-}
-
-Session::CachedPlan& Session::plan_for(Graph graph) {
-  std::string key = graph.key();
-  if (const auto found = plan_by_key_.find(key); found != plan_by_key_.end()) {
-    plans_.splice(plans_.begin(), plans_, found->second);
-    return plans_.front();
-  }
-  auto executable = std::make_unique<Executable>(device_, std::move(graph));
-  const auto steps = std::ssize(executable->kernel_names());
-  plans_.push_front({std::move(key), std::move(executable), steps});
-  plan_by_key_.emplace(plans_.front().key, plans_.begin());
-  cached_steps_ += steps + kStepsChargedPerPlan;
-  ++statistics.plans;
-  return plans_.front();
-}
-
-// The plan with the largest arena stays, or the arena would shrink only to grow again.
-void Session::forget_old_plans() {
-  bool kept_largest = false;
-  while (cached_steps_ > kMostCachedSteps && plans_.size() > 2) {
-    const auto oldest = std::prev(plans_.end());
-    if (oldest->executable->arena_bytes() == statistics.arena_bytes && !std::exchange(kept_largest, true)) {
-      plans_.splice(plans_.begin(), plans_, oldest);
-      continue;
+    upload.bytes.insert(upload.bytes.end(), storage->host, storage->host + storage->bytes);
+    upload.bytes.resize(next - upload.target);
+    if (std::ssize(upload.bytes) >= kStagingBytes || storage == missing.back()) {
+      send(std::exchange(upload, {.target = next}));
     }
-    cached_steps_ -= oldest->steps + kStepsChargedPerPlan;
-    plan_by_key_.erase(oldest->key);
-    plans_.erase(oldest);
   }
 }
 
-void Session::run(Stretch stretch) {
-  upload(stretch.inputs);
-  std::vector<const void*> inputs;
-  inputs.reserve(stretch.inputs.size());
+void Session::send(const Upload& upload) {
+  const auto lock = device_->lock();
+  device_->backend().upload({}, upload.bytes, upload.target);
+}
+
+void Session::upload(std::span<const Tensor> tensors) {
+  place(tensors, [&](const Upload& upload) { send(upload); });
+}
+
+void Session::run(Stretch stretch, bool is_awaited) {
+  Job& job = jobs_.emplace_back(
+      Job{.numbers = std::move(stretch.numbers), .indices_are_checked = stretch.indices_are_checked});
+  place(stretch.inputs, [&](Upload upload) { job.uploads.push_back(std::move(upload)); });
+  job.inputs.reserve(stretch.inputs.size());
   for (const Tensor& input : stretch.inputs) {
-    inputs.push_back(address_of(*input->storage) + input->offset * size_bytes(input.dtype()));
+    const Storage& storage = *input->storage;
+    job.inputs.push_back((storage.device ? storage.device.get() : storage.host) +
+                         input->offset * size_bytes(input.dtype()));
   }
-  std::vector<void*> outputs;
   for (const auto& storage : stretch.outputs) {
-    if (shares_memory_) {
-      storage->allocate_on_host();
-      // It counts as the device's until it is asked for, so that a model is cut at the same places on every device.
-      storage->device = {std::shared_ptr<std::byte>(), std::exchange(storage->host, nullptr)};
-    } else {
-      storage->device = pool_.allocate(storage->bytes);
-    }
-    outputs.push_back(storage->device.get());
+    storage->device = pool_.allocate(storage->bytes);
+    job.outputs.push_back(storage->device.get());
   }
-  const CachedPlan& plan = plan_for(std::move(stretch.graph));
-  const RunArguments arguments{.inputs = inputs,
-                               .outputs = outputs,
-                               .numbers = stretch.numbers,
-                               .poll = [this] { poll(); },
-                               .indices_are_checked = stretch.indices_are_checked};
-  has_queued_work_ = true;
-  if (watch_.times != nullptr) {
-    for (StepTime& time : plan.executable->profile(arguments, watch_.repeats)) {
-      watch_.times->push_back({std::move(time.kernel), std::move(time.operands), time.seconds});
-    }
+  {
+    const Stopwatch stopwatch(statistics.planning_seconds);
+    job.plan = plans_.find_or_make(std::move(stretch.graph), is_awaited && jobs_.size() == 1);
+    statistics.plans = plans_.made();
   }
-  plan.executable->run(arguments);
+  launch_ready_jobs();
+}
+
+void Session::launch_ready_jobs() {
+  while (!jobs_.empty() && jobs_.front().plan.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
+    launch_first_job();
+  }
+}
+
+void Session::launch_first_job() {
+  const Job& job = jobs_.front();
+  {
+    const Stopwatch stopwatch(statistics.planning_seconds);
+    job.plan.wait();
+  }
+  const Stopwatch stopwatch(statistics.launching_seconds);
+  for (const Upload& upload : job.uploads) send(upload);
+  const PlanCache::Plan& plan = job.plan.get();
+  const RunArguments arguments{.inputs = job.inputs,
+                               .outputs = job.outputs,
+                               .numbers = job.numbers,
+                               .poll = watch_.poll ? std::ref(watch_.poll) : std::function<void()>(),
+                               .indices_are_checked = job.indices_are_checked};
+  has_launched_ = true;
+  try {
+    plan.executable->run(arguments);
+    if (watch_.times != nullptr) {
+      for (StepTime& time : plan.executable->profile(arguments, watch_.repeats)) {
+        watch_.times->push_back({std::move(time.kernel), std::move(time.operands), time.seconds});
+      }
+      plan.executable->run(arguments);
+    }
+  } catch (const IndexError& error) {
+    throw DeviceIndexError(error.what());
+  }
   statistics.kernels += plan.steps;
   statistics.arena_bytes = std::max(statistics.arena_bytes, plan.executable->arena_bytes());
-  forget_old_plans();
+  jobs_.pop_front();
 }
 
 void Session::wait() {
-  if (std::exchange(has_queued_work_, false)) device_->backend().synchronize({});
+  while (!jobs_.empty()) launch_first_job();
+  if (!std::exchange(has_launched_, false)) return;
+  {
+    // Now, while the device is busy.
+    const Stopwatch stopwatch(statistics.planning_seconds);
+    plans_.forget_old();
+  }
+  const Stopwatch stopwatch(statistics.waiting_seconds);
+  const auto lock = device_->lock();
+  device_->backend().synchronize({});
 }
 
 void Session::download(Storage& storage) {
-  wait();
   if (shares_memory_) {
     storage.host = storage.device.get();
     return;
   }
+  const Stopwatch stopwatch(statistics.waiting_seconds);
   storage.allocate_on_host();
+  const auto lock = device_->lock();
   device_->backend().download({}, storage.device.get(), {storage.host, static_cast<size_t>(storage.bytes)});
 }
 

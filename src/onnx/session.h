@@ -1,13 +1,10 @@
-// What one model keeps on its device from run to run: memory and plans.
+// Runs one model's stretches on its device, in order.
 #pragma once
-
-#include <list>
-#include <unordered_map>
 
 #include "headrace/model.h"
 #include "onnx/device_pool.h"
+#include "onnx/plan_cache.h"
 #include "onnx/tensor.h"
-#include "runtime/executable.h"
 
 namespace headrace::onnx {
 
@@ -18,6 +15,11 @@ struct Stretch {
   std::vector<Scalar> numbers;
   std::vector<std::shared_ptr<Storage>> outputs;  // Only their sizes are set.
   bool indices_are_checked = true;
+};
+
+// Found by a kernel, so it is no fault of the node that happens to be waiting.
+struct DeviceIndexError : IndexError {
+  using IndexError::IndexError;
 };
 
 class Session {
@@ -31,43 +33,52 @@ class Session {
 
   explicit Session(const ModelOptions& options);
 
-  void begin_run(const Watch& watch) { watch_ = watch; }
+  void begin_run(const Watch& watch);
   // Also after a failure.
-  void end_run() noexcept { watch_ = {}; }
-  void poll() const;
+  void end_run() noexcept;
+  // Lets the caller cancel, and launches the stretches whose plans have become ready.
+  void poll();
 
   // Copies those that are not on the device yet, all into one block.
   void upload(std::span<const Tensor> tensors);
-  // Queues the stretch, planning it first unless the same one ran lately.
-  void run(Stretch stretch);
-  // Returns once the storage is on the host.
-  void download(Storage& storage);
-  // Waits for all that is queued, and throws what its kernels reported.
+  // Gives the outputs their memory. The stretch is launched once its plan is ready, at the latest in wait().
+  void run(Stretch stretch, bool is_awaited);
+  // Returns when all that was queued has run.
   void wait();
+  // Puts on the host a storage that has been waited for.
+  void download(Storage& storage);
 
   ModelStatistics statistics;
 
  private:
-  struct CachedPlan {
-    std::string key;
-    std::unique_ptr<Executable> executable;
-    int64_t steps = 0;
+  struct Upload {
+    std::vector<std::byte> bytes;
+    std::byte* target = nullptr;
   };
 
-  static const std::byte* address_of(const Storage& storage) {
-    return storage.device ? storage.device.get() : storage.host;
-  }
-  CachedPlan& plan_for(Graph graph);
-  void forget_old_plans();
+  // It holds no device memory: launches keep the order in which the pool handed that out.
+  struct Job {
+    std::vector<Upload> uploads;
+    PlanCache::Promised plan;
+    std::vector<const void*> inputs;
+    std::vector<void*> outputs;
+    std::vector<Scalar> numbers;
+    bool indices_are_checked = true;
+  };
+
+  // Gives the tensors that lack it a place on the device, and hands over the copies that fill those.
+  void place(std::span<const Tensor> tensors, const std::function<void(Upload)>& send);
+  void send(const Upload& upload);
+  void launch_ready_jobs();
+  void launch_first_job();
 
   std::shared_ptr<Device> device_;
-  bool shares_memory_;  // The device reads the host's.
+  bool shares_memory_;  // The device is the host: it reads the same memory, and has finished when a launch returns.
   DevicePool pool_;
+  PlanCache plans_;
+  std::deque<Job> jobs_;
   Watch watch_;
-  bool has_queued_work_ = false;
-  std::list<CachedPlan> plans_;  // The latest first.
-  std::unordered_map<std::string_view, std::list<CachedPlan>::iterator> plan_by_key_;
-  int64_t cached_steps_ = 0;
+  bool has_launched_ = false;
 };
 
 }  // namespace headrace::onnx

@@ -32,6 +32,8 @@ class Storage {
   alignas(16) std::array<std::byte, 64> inline_;
 };
 
+struct PaddedWeight;
+
 struct TensorState {
   DType dtype = DType::kFloat32;
   Dims shape;
@@ -42,6 +44,9 @@ struct TensorState {
   std::shared_ptr<Storage> storage;  // Null while it is only a node.
   Dims strides;                      // In elements, never negative.
   int64_t offset = 0;
+
+  bool is_weight = false;  // It lasts from run to run.
+  std::shared_ptr<PaddedWeight> padded;
 
   // Its node in the graph of that stretch.
   int32_t value = -1;
@@ -91,6 +96,12 @@ class Tensor {
 
  private:
   std::shared_ptr<TensorState> state_;
+};
+
+// A weight between two wide margins of zeros, of which each run takes as much as it needs.
+struct PaddedWeight {
+  Tensor tensor;
+  int64_t axis = 0, margin = 0;
 };
 
 // "float32[2, 3]"

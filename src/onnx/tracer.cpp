@@ -76,7 +76,9 @@ Value Tracer::value(const Tensor& tensor) {
   if (session_ == nullptr) throw NeedsDevice();
   if (tensor->stretch == stretch_id_) return tensor->value;
   if (tensor.elements() == 0) throw ShapeError("This op does not take an empty tensor.");
-  const bool is_number = tensor.on_host() && tensor.is_uniform() && tensor.dtype() != DType::kFloat64;
+  // A bias of one element is better read where it lies than made by a kernel.
+  const bool is_number = tensor.on_host() && tensor.is_uniform() && tensor.dtype() != DType::kFloat64 &&
+                         !(tensor->is_weight && tensor.rank() > 0 && tensor.elements() == 1);
   Value value = is_number ? value_of_number(tensor) : value_of_memory(tensor);
   if (!std::ranges::equal(graph().shape(value), tensor.shape())) {
     value = build::broadcast(graph(), value, tensor.shape().vector());
@@ -90,7 +92,24 @@ Tensor Tracer::wrap(Value value) {
   tensor->value = value;
   tensor->stretch = stretch_id_;
   nodes_.push_back(tensor.watch());
+  for (; counted_ <= value; ++counted_) {
+    const Node& node = graph()[counted_];
+    kernels_ += node.operands.empty() || is_view(node.op) ? 0 : 1;
+  }
   return tensor;
+}
+
+bool Tracer::is_narrow() {
+  constexpr size_t kMostValues = 3;
+  constexpr int64_t kMostBytes = int64_t{8} << 20;
+  std::erase_if(nodes_, [](const auto& node) { return node.expired(); });
+  if (nodes_.size() > kMostValues) return false;
+  int64_t bytes = 0;
+  for (const auto& node : nodes_) {
+    const std::shared_ptr<TensorState> state = node.lock();
+    bytes += state->elements * size_bytes(state->dtype);
+  }
+  return bytes <= kMostBytes;
 }
 
 void Tracer::cut(std::span<const Tensor> row_major) {
@@ -106,9 +125,10 @@ void Tracer::cut(std::span<const Tensor> row_major) {
     unsettled_.push_back(state->storage);
   }
   nodes_.clear();
+  kernels_ = counted_ = 0;
   stretch_id_ = new_stretch_id();
   Stretch stretch = std::exchange(stretch_, {});
-  if (!stretch.outputs.empty()) session_->run(std::move(stretch));
+  if (!stretch.outputs.empty()) session_->run(std::move(stretch), /*is_awaited=*/!row_major.empty());
 }
 
 void Tracer::read(std::span<const Tensor> tensors) {

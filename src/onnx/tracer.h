@@ -25,6 +25,10 @@ class Tracer {
   void read(std::span<const Tensor> tensors);
   // Queues the graph and starts another.
   void cut() { cut({}); }
+  // Whether a cut now would cost the device little: few values would cross it, and no large one.
+  bool is_narrow();
+  // About how many kernels the graph needs.
+  int64_t kernels() const { return kernels_; }
   int64_t waits() const { return waits_; }
 
  private:
@@ -37,7 +41,9 @@ class Tracer {
   uint64_t stretch_id_;
   std::vector<std::weak_ptr<TensorState>> nodes_;
   std::vector<std::weak_ptr<Storage>> unsettled_;
+  int64_t kernels_ = 0;
   int64_t waits_ = 0;
+  Value counted_ = 0;  // The nodes that kernels_ covers.
 };
 
 }  // namespace headrace::onnx

@@ -36,6 +36,7 @@ constexpr std::array kPasses{
     Pass{"fuse_scale", on_each_node<rules::fuse_scale>},
     Pass{"group_linears", rules::group_linears},
     Pass{"fuse_elementwise", on_each_node<rules::fuse_elementwise>},
+    Pass{"inline_constants", on_each_node<rules::inline_constants>},
 };
 
 }  // namespace

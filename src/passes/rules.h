@@ -27,5 +27,6 @@ Value fuse_scale(Rewriter& rewriter, Value value);
 void group_linears(Rewriter& rewriter, const Capabilities& capabilities);
 
 Value fuse_elementwise(Rewriter& rewriter, Value value);
+Value inline_constants(Rewriter& rewriter, Value value);
 
 }  // namespace headrace::rules

@@ -14,6 +14,8 @@ class Device {
  public:
   explicit Device(std::unique_ptr<Backend> backend, std::unique_ptr<Pager> pager = nullptr);
 
+  // For calling the back end directly, which serves one thread at a time.
+  std::unique_lock<std::recursive_mutex> lock() const { return std::unique_lock(mutex_); }
   Backend& backend() { return *backend_; }
   // Null if weights cannot move between this device and the host.
   Pager* pager() { return pager_.get(); }

@@ -122,12 +122,14 @@ Tensor gelu(Call& call) {
   return call.apply(call.node().text("approximate", "none") == "tanh" ? kGeluTanh : kGelu, call.in(0));
 }
 
-// The angle of the point (input 1, input 0) as exporters spell it out, where a zero counts as negative. Their quotient
-// makes the angle of the origin NaN; here it is finite, as it was in the model that they exported.
+// The phase of a bin, from its imaginary and real parts. Exporters spell it out so that an imaginary part of exactly 0
+// gives -pi, or NaN at the origin. The rounding of an FFT hides that, but our real bins are exact, so this gives what
+// the model was trained on: pi and 0.
 Tensor angle(Call& call) {
-  const Tensor& y = call.in(0);
-  const Tensor signed_y = call.select(call.compare(kEqual, y, like(y, 0)), like(y, -0.0), y);
-  return call.apply(kAtan2, signed_y, call.in(1));
+  const auto unsigned_zero = [&](const Tensor& x) {
+    return call.select(call.compare(kEqual, x, like(x, 0)), like(x, 0), x);
+  };
+  return call.apply(kAtan2, unsigned_zero(call.in(0)), unsigned_zero(call.in(1)));
 }
 
 Tensor cast(Call& call) { return call.cast(call.in(0), dtype_of_code(call.node().integer("to")).value()); }

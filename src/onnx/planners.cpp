@@ -1,0 +1,38 @@
+#include "onnx/planners.h"
+
+namespace headrace::onnx {
+
+Planners::Planners(int count) {
+  for (int i = 0; i < count; ++i) threads_.emplace_back(&Planners::serve, this);
+}
+
+Planners::~Planners() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void Planners::add(std::function<void()> work) {
+  {
+    const std::scoped_lock lock(mutex_);
+    waiting_.push_back(std::move(work));
+  }
+  changed_.notify_one();
+}
+
+void Planners::serve() {
+  while (true) {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return stopping_ || !waiting_.empty(); });
+    if (waiting_.empty()) return;
+    const std::function<void()> work = std::move(waiting_.front());
+    waiting_.pop_front();
+    lock.unlock();
+    work();
+  }
+}
+
+}  // namespace headrace::onnx

@@ -26,6 +26,7 @@ void bind_budget(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_runtime(nb::module_& module);
+void bind_signal_layers(nb::module_& module);  // After bind_graph.
 void bind_snapshot(nb::module_& module);
 void bind_speech(nb::module_& module);
 void bind_spill(nb::module_& module);

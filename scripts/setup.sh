@@ -96,6 +96,8 @@ print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <"
   pip_install 'pip>=23.1' 'cmake>=3.25' ninja "${build_needs[@]}"
   # No CMake here: build_native makes the extension, in the tree that the C++ tests share.
   pip_install --no-build-isolation --config-settings wheel.cmake=false --editable "$root[$1]"
+  # The tests use only its model, which needs none of its text front end's many packages.
+  [[ $1 != *test* ]] || pip_install --no-deps 'kokoro==0.9.4'
   echo "$wanted" >"$stamp"
 }
 

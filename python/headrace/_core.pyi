@@ -142,6 +142,23 @@ class Graph:
         allow_tf32: bool,
         /,
     ) -> int: ...
+    def conv1d(
+        self,
+        x: int,
+        weight: int,
+        bias: int,
+        stride: int,
+        dilation: int,
+        before: int,
+        after: int,
+        groups: int,
+        transposed: bool,
+        allow_tf32: bool,
+        /,
+    ) -> int: ...
+    def lstm(self, x: int, directions: Sequence[Sequence[int]], /) -> tuple[int, int, int]: ...
+    def resize_linear(self, x: int, axis: int, size: int, centre: float, step: float, /) -> int: ...
+    def cumulative_sum(self, x: int, axis: int, /) -> int: ...
     def unit_length(self, x: int, epsilon: float, /) -> int: ...
     def resize_nearest(self, x: int, size: Sequence[int], step: Sequence[float], /) -> int: ...
     def pool2d(

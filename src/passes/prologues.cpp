@@ -21,6 +21,9 @@ class Walk {
   Value operand(size_t index) const { return (*graph_)[at()].operands[index]; }
   // Here, the value is laid out as x is.
   bool is_aligned() const { return graph_->shape(at()) == shape_ && has_strides(row_major_strides(shape_)); }
+  bool has_channels_as_rows() const {
+    return graph_->shape(at()) == Shape{shape_[2], shape_[1]} && has_strides({1, shape_[2]});
+  }
   // Both have come to the same elements of the same value.
   bool meets(const Walk& other) const { return at() == other.at() && other.strides_ && has_strides(*other.strides_); }
 
@@ -152,27 +155,42 @@ Value without_base(Graph& graph, Value gain, NormFactors& factors) {
   return gain;
 }
 
+// A group norm of single channels normalises each over x's length, and so does a bare layer norm whose rows they are.
+std::optional<float> instance_norm_epsilon(const Graph& graph, const Walk& walk) {
+  const Node& node = graph[walk.at()];
+  const auto has_only = [&](std::ptrdiff_t count) {
+    return std::all_of(node.operands.begin() + count, node.operands.end(), [](Value it) { return it == kNoValue; });
+  };
+  if (const auto* norm = node.as<GroupNorm>()) {
+    const bool matches = walk.is_aligned() && norm->groups == node.type.shape[2] && has_only(GroupNorm::kMoments);
+    if (matches && norm->activation == Activation::kNone) return norm->epsilon;
+  } else if (const auto* norm = node.as<LayerNorm>()) {
+    const bool matches = walk.has_channels_as_rows() && norm->centered && !norm->unit_length && has_only(1);
+    if (matches && norm->activation == Activation::kNone) return norm->epsilon;
+  }
+  return {};
+}
+
 // instance_norm(u) * gain + shift, where the last two may be missing.
 bool take_norm(Graph& graph, Walk& walk, std::vector<Value>& operands) {
   Walk styled = walk;
   Value shift = styled.peel(Opcode::kAdd);
   Value gain = styled.peel(Opcode::kMul);
-  const Node node = graph[styled.at()];
-  const auto* norm = node.as<GroupNorm>();
-  if (norm == nullptr || norm->activation != Activation::kNone || !styled.is_aligned() ||
-      norm->groups != node.type.shape[2] ||
-      (node.operands.size() > GroupNorm::kMoments && node.operands[GroupNorm::kMoments] != kNoValue)) {
-    return false;
-  }
-  if (const Value bias = node.operands[GroupNorm::kBias]; bias != kNoValue) {
+  const std::optional<float> epsilon = instance_norm_epsilon(graph, styled);
+  if (!epsilon) return false;
+  static_assert(+GroupNorm::kWeight == +LayerNorm::kWeight && +GroupNorm::kBias == +LayerNorm::kBias);
+  const Value weight = styled.operand(GroupNorm::kWeight);
+  if (const Value bias = styled.operand(GroupNorm::kBias); bias != kNoValue) {
     shift = combined(graph, Opcode::kAdd, combined(graph, Opcode::kMul, bias, gain), shift);
   }
-  NormFactors factors{.epsilon = norm->epsilon};
-  gain = without_base(graph, combined(graph, Opcode::kMul, node.operands[GroupNorm::kWeight], gain), factors);
-  const auto for_each_sample = [&](Value rows) {
-    return rows == kNoValue ? rows : build::broadcast(graph, rows, {node.type.shape[0], node.type.shape[2]});
+  NormFactors factors{.epsilon = *epsilon};
+  gain = without_base(graph, combined(graph, Opcode::kMul, weight, gain), factors);
+  styled.go_to(styled.operand(0));
+  const Value x = styled.shown();
+  const Shape rows{graph.shape(x)[0], graph.shape(x)[2]};
+  const auto for_each_sample = [&](Value style) {
+    return style == kNoValue ? style : build::broadcast(graph, style, rows);
   };
-  const Value x = node.operands[GroupNorm::kX];
   operands[Conv1d::kFactors] = graph.add(factors, {x, for_each_sample(gain), for_each_sample(shift)});
   walk = Walk(graph, x);
   return true;

@@ -183,5 +183,68 @@ TEST_F(Passes, WideningLeavesFloat16OnlyAtInputsAndOutputs) {
   EXPECT_EQ(evaluate(wide, inputs)[0].values, evaluate(graph, inputs)[0].values);
 }
 
+class Conv1dPasses : public Passes {
+ protected:
+  // As long as it has channels, so that sizes do not tell the two axes apart.
+  Value signal() { return input({2, 6, 6}); }
+  Value same_conv(Value x) { return conv1d(x, 6, 3, {.pad_before = 1, .pad_after = 1}); }
+  Value number(float value) { return build::constant(graph, value, {DType::kFloat32, {}}); }
+  Value mul(Value a, Value b) { return apply(Opcode::kMul, {a, b}); }
+  Value leaky(Value x) { return apply(Opcode::kLeakyRelu, {x, number(0.25F)}); }
+  Value snake(Value x, Value inside, const Shape& row = {1, 6, 1}) {
+    const Value sine = apply(Opcode::kSin, {mul(weight(row), inside)});
+    return add(x, mul(weight(row), mul(sine, sine)));
+  }
+  Value instance_norm(Value x, Value gain = kNoValue, Value shift = kNoValue) {
+    return build::group_norm(graph, x, gain, shift, {.groups = 6});
+  }
+};
+
+TEST_F(Conv1dPasses, PaddingLeakyReluAndSnakeMoveIn) {
+  const Value x = signal();
+  const auto padded = [&](Value y, const Shape& after) {
+    return graph.add(Pad{.before = {0, 0, 2}, .after = after}, {y});
+  };
+  EXPECT_THAT(kernels({same_conv(padded(leaky(snake(x, x)), {0, 0, 1}))}), ElementsAre("conv1d"));
+  EXPECT_THAT(kernels({same_conv(padded(x, {0, 1, 0}))}), Contains("concat"));
+  EXPECT_THAT(kernels({same_conv(snake(x, signal()))}), Contains("elementwise"));
+  EXPECT_THAT(kernels({same_conv(snake(x, build::permute(graph, x, {0, 2, 1})))}), Contains("elementwise"));
+  EXPECT_THAT(kernels({same_conv(snake(x, x, {1, 1, 6}))}), Contains("elementwise"));
+  EXPECT_THAT(kernels({same_conv(snake(x, x, {2, 6, 1}))}), Contains("elementwise"));
+}
+
+TEST_F(Conv1dPasses, InstanceNormWithStyleBecomesFactors) {
+  const auto styled = [&](Value x, const Shape& rows = {2, 6, 1}) {
+    return add(mul(add(number(1), input(rows)), x), input(rows));
+  };
+  const Value y = styled(instance_norm(signal()));
+  EXPECT_THAT(kernels({same_conv(snake(y, y))}), ElementsAre("norm_factors", "conv1d"));
+  EXPECT_THAT(kernels({same_conv(leaky(instance_norm(signal(), weight({6}), weight({6}))))}),
+              ElementsAre("norm_factors", "conv1d"));
+  EXPECT_THAT(kernels({same_conv(styled(instance_norm(signal(), weight({6}), weight({6}))))}),
+              Contains("norm_factors"));
+  EXPECT_THAT(kernels({same_conv(styled(instance_norm(signal()), {2, 1, 6}))}), Contains("group_norm"));
+  EXPECT_THAT(kernels({same_conv(styled(norm(signal())))}), Contains("group_norm"));
+  EXPECT_THAT(kernels({same_conv(build::permute(graph, instance_norm(signal()), {0, 2, 1}))}), Contains("group_norm"));
+}
+
+TEST_F(Conv1dPasses, LayerNormOverTheLengthIsAnInstanceNorm) {
+  const auto normalised = [&](Value x, Value gain = kNoValue) {
+    return build::layer_norm(graph, x, gain, kNoValue, 1, {});
+  };
+  const Value x = input({1, 6, 6});
+  EXPECT_THAT(kernels({same_conv(mul(normalised(x), input({1, 6, 1})))}), ElementsAre("norm_factors", "conv1d"));
+  EXPECT_THAT(kernels({same_conv(normalised(x, weight({6})))}), Contains("layer_norm"));
+  EXPECT_THAT(kernels({same_conv(build::permute(graph, normalised(x), {0, 2, 1}))}), Contains("layer_norm"));
+}
+
+TEST_F(Conv1dPasses, TwoSumsAndAScaleMoveInOnlyInThatOrder) {
+  const auto halved = [&](Value x) { return apply(Opcode::kDiv, {x, number(2)}); };
+  const auto summed = [&](Value x) { return add(signal(), add(x, signal())); };
+  EXPECT_THAT(kernels({halved(summed(apply(Opcode::kRelu, {same_conv(signal())})))}), ElementsAre("conv1d"));
+  EXPECT_THAT(kernels({add(summed(same_conv(signal())), signal())}), ElementsAre("conv1d", "elementwise"));
+  EXPECT_THAT(kernels({add(halved(same_conv(signal())), signal())}), ElementsAre("conv1d", "elementwise"));
+}
+
 }  // namespace
 }  // namespace headrace::testing

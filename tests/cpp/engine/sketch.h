@@ -6,6 +6,7 @@
 
 #include "graph/build.h"
 #include "graph/layers.h"
+#include "graph/signal_layers.h"
 #include "passes/passes.h"
 #include "support/run.h"
 
@@ -32,6 +33,11 @@ struct Sketch : GraphCase {
   Value conv(Value x, int64_t channels, int64_t taps, const Conv2d& op) {
     const Value filter = weight({channels, graph.shape(x)[1], taps, taps});
     return build::conv2d(graph, x, filter, weight({channels}), op);
+  }
+  Value conv1d(Value x, int64_t channels, int64_t taps, const Conv1d& op) {
+    const int64_t in = graph.shape(x)[1];
+    const Value filter = weight(op.transposed ? Shape{in, channels, taps} : Shape{channels, in, taps});
+    return build::conv1d(graph, x, filter, weight({channels}), op);
   }
   Value norm(Value x) { return build::group_norm(graph, x, kNoValue, kNoValue, {.groups = 2}); }
   // Ends the graph with an image that stays channels-last, so that its output needs no copy.

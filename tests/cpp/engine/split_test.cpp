@@ -61,6 +61,17 @@ TEST_P(SplitTest, ConvolutionLinesThatLieInThePadding) {
   });
 }
 
+TEST_P(SplitTest, OneDimensionalConvolutionsPlainAndTransposed) {
+  for (const Conv1d& op : {Conv1d{.dilation = 3, .pad_before = 3, .pad_after = 2}, Conv1d{.stride = 2, .pad_after = 1},
+                           Conv1d{.stride = 2, .pad_before = 1, .pad_after = 1, .transposed = true},
+                           Conv1d{.stride = 6, .pad_after = -2, .transposed = true}}) {
+    Sketch sketch;
+    const Value x = sketch.conv1d(sketch.conv1d(sketch.input({2, 3, 29}), 4, 3, {}), 4, 4, op);
+    sketch.graph.add_output(sketch.conv1d(x, 2, 2, {}));
+    for (const int64_t strips : {2, 5, 64}) EXPECT_EQ(check_split(sketch, kAllTasks, strips), 3);
+  }
+}
+
 TEST_P(SplitTest, Enlarging) {
   const auto resize = [](const ResizeNearest& op) {
     return [=](Sketch& sketch, Value x) { return build::image_op(sketch.graph, x, op); };

@@ -110,7 +110,8 @@ TEST_P(Conv1dTest, StridedAndThin) {
   check(halving, fused(halving, {1, 91, 1, 1, 3}));
   check(Conv1d{.stride = 5}, plain({}, {1, 3000, 1, 22, 20}));
   check(Conv1d{.stride = 160}, plain({}, {1, 2000, 1, 42, 400}));
-  check(same_length(7), plain({}, {1, 2001, 32, 1, 7}));
+  const Conv1d last{.pad_before = 3, .pad_after = 3, .negative_slope = 0.01F, .activation = Activation::kSilu};
+  expect(check(last, plain(last, {2, 2001, 32, 1, 7})), "single", "mma");
 }
 
 TEST_P(Conv1dTest, ShorterThanItsPadding) {

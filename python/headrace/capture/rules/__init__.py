@@ -10,6 +10,7 @@ from headrace.capture.rules import (
     products,
     reductions,
     shapes,
+    signals,
     spectra,
 )
 from headrace.capture.rules.table import RULES, SECOND_RULES
@@ -26,5 +27,6 @@ __all__ = [
     "products",
     "reductions",
     "shapes",
+    "signals",
     "spectra",
 ]

@@ -199,8 +199,8 @@ def _unary(opcode: Opcode, aten_name: str, integers: str, trace: Trace, input: A
 
 for _integers, _names in {
     "kept": ("neg", "abs", "relu"),
-    "promoted": ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid"),
-    "refused": ("silu", "floor"),
+    "promoted": ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid", "atan"),
+    "refused": ("silu", "floor", "ceil", "round"),
 }.items():
     for _name in _names:
         elementwise(_name)(functools.partial(_unary, Opcode[_name.upper()], _name, _integers))
@@ -215,8 +215,9 @@ def gelu(trace: Trace, input: Any, approximate: str = "none") -> Lazy:
 @elementwise("leaky_relu")
 def leaky_relu(trace: Trace, input: Any, negative_slope: float = 0.01) -> Lazy:
     x = trace.lazy(input)
-    require(x.dtype.is_floating_point)
-    return where(trace, apply(trace, Opcode.LESS, 0, x, truth=True), x, multiply(trace, x, negative_slope))
+    require(x.dtype in COMPUTE_FLOATS and isinstance(negative_slope, int | float))
+    # A constant, unlike other numbers, so that a convolution can take it in.
+    return apply(trace, Opcode.LEAKY_RELU, x, trace.computed(trace.graph.constant(negative_slope, DType.FLOAT32, ())))
 
 
 @elementwise("clamp", "clip")

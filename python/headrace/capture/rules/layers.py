@@ -8,7 +8,7 @@ import torch
 
 from headrace._core import Opcode
 from headrace.capture.lazy import Lazy, engine_dtype, require
-from headrace.capture.rules import arithmetic
+from headrace.capture.rules import arithmetic, signals
 from headrace.capture.rules.table import (
     COMPUTE_FLOATS,
     Trace,
@@ -126,6 +126,8 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Lazy:
+    if trace.lazy(input).rank == 3 and not recompute_scale_factor and not antialias:
+        return signals.interpolate_line(trace, input, size, scale_factor, mode, align_corners)
     require(mode in ("nearest", "nearest-exact"))
     aten_name = "upsample_nearest2d" if mode == "nearest" else "_upsample_nearest_exact2d"
     x = autocast(trace, trace.lazy(input), widening_dtype(trace, aten_name))

@@ -15,7 +15,6 @@ from headrace.capture.rules.table import (
     for_each_axis,
     image_order,
     integer,
-    integers,
     lowers,
     product_dtype,
 )
@@ -106,17 +105,12 @@ def _convolve(
         before, after = [total // 2 for total in reach], [total - total // 2 for total in reach]
     else:
         before = after = list(for_each_axis(0 if padding == "valid" else padding, axes))
-    return (trace.graph.conv2d if axes == 2 else trace.graph.conv3d)(
-        x.value,
-        kernel.value,
-        _bias(trace, bias),
-        stride,
-        dilation,
-        before,
-        after,
-        integer(groups),
-        _tf32(trace, x, kernel.shape[1], kernel.shape[0] * math.prod(kernel.shape[2:]), "conv"),
-    )
+    operands, groups = (x.value, kernel.value, _bias(trace, bias)), integer(groups)
+    tf32 = _tf32(trace, x, kernel.shape[1], kernel.shape[0] * math.prod(kernel.shape[2:]), "conv")
+    if axes == 1:
+        return trace.graph.conv1d(*operands, stride[0], dilation[0], before[0], after[0], groups, False, tf32)
+    convolve = trace.graph.conv2d if axes == 2 else trace.graph.conv3d
+    return convolve(*operands, stride, dilation, before, after, groups, tf32)
 
 
 @lowers("conv2d")
@@ -165,11 +159,7 @@ def conv1d(
 ) -> Lazy:
     x, kernel = _operands(trace, input, weight)
     require(x.rank == kernel.rank == 3)
-    padding = padding if isinstance(padding, str) else (0, *integers((padding,)))
-    stride, dilation = (1, *integers((stride,))), (1, *integers((dilation,)))
-    value = _convolve(trace, x.unsqueeze(2), kernel.unsqueeze(2), bias, stride, padding, dilation, groups)
-    batch, channels, _, length = trace.graph.shape(value)
-    return trace.computed(trace.graph.reshape(value, (batch, channels, length)))
+    return trace.computed(_convolve(trace, x, kernel, bias, stride, padding, dilation, groups))
 
 
 @lowers("F.scaled_dot_product_attention")

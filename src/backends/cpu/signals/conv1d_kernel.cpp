@@ -45,6 +45,7 @@ Conv1dEpilogue Conv1dKernel::epilogue(const Launch& launch, int64_t sample, int6
 }
 
 std::unique_ptr<Kernel> prepare(const Conv1d& op, const KernelSpec& spec) {
+  if (std::unique_ptr<Kernel> kernel = make_conv1d_single(op, spec)) return kernel;
   const Shape& weight = spec.operands[Conv1d::kWeight].value().shape;
   const bool is_depthwise = op.groups > 1 && weight[0] == op.groups && weight[1] == 1;
   return is_depthwise ? make_conv1d_depthwise(op, spec) : make_conv1d_product(op, spec);

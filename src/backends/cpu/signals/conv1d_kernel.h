@@ -25,5 +25,7 @@ class Conv1dKernel : public OpKernel<Conv1d> {
 
 std::unique_ptr<Kernel> make_conv1d_product(const Conv1d& op, const KernelSpec& spec);
 std::unique_ptr<Kernel> make_conv1d_depthwise(const Conv1d& op, const KernelSpec& spec);
+// Null for a convolution that it does not take.
+std::unique_ptr<Kernel> make_conv1d_single(const Conv1d& op, const KernelSpec& spec);
 
 }  // namespace headrace::cpu

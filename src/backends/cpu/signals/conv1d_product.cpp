@@ -14,10 +14,17 @@
 namespace headrace::cpu {
 namespace {
 
-int64_t knob(const char* name, int64_t otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoll(text) : otherwise;
-}
+// All were measured with 512 KiB of L2 cache, and a third more or less changes little. The direct method has an eighth
+// of the planes, and takes more rows and a deeper chunk at a time.
+constexpr int64_t kTilesWithSharedWeights = 36;
+constexpr int64_t kTilesWithOwnWeights = 96;
+constexpr int64_t kDirectTileFactor = 3;
+constexpr int64_t kDepthWithSharedWeights = 192;
+constexpr int64_t kDepthWithOwnWeights = 64;
+constexpr int64_t kDirectDepth = 256;
+constexpr int64_t kMostPanelsInBand = 4;
+constexpr int64_t kMostSharedFloats = 2 << 20;
+constexpr int64_t kMostFloatsThatStay = 64 << 10;
 
 // Planes that lie a power of two apart would compete for the same few places in the cache.
 constexpr int64_t skewed(int64_t floats) { return padded(floats) + kPadFloats; }
@@ -63,8 +70,10 @@ class ProductKernel final : public Conv1dKernel {
       task /= bands_.count();
       const int64_t group = task % op().groups;
       task /= op().groups;
-      run(launch, task / blocks_.count(), blocks_[task % blocks_.count()],
-          {group * panel_count_ + panels.begin, panels.size}, own);
+      const Range blocks = runs_[task % runs_.count()];
+      for (int64_t block = blocks.begin; block < blocks.end(); ++block) {
+        run(launch, task / runs_.count(), blocks_[block], {group * panel_count_ + panels.begin, panels.size}, own);
+      }
     });
   }
 
@@ -114,7 +123,7 @@ class ProductKernel final : public Conv1dKernel {
   }
 
   // What to fetch while a plane is multiplied: the next plane, or a share of the next weights to transform.
-  Matrix upcoming(const Launch& launch, Range panels, int64_t panel, int64_t chunk, int64_t plane) const {
+  Matrix upcoming_weights(const Launch& launch, Range panels, int64_t panel, int64_t chunk, int64_t plane) const {
     const bool last_panel = panel + 1 == panels.end();
     const int64_t next_panel = last_panel ? panels.begin : panel + 1;
     const int64_t next_chunk = last_panel ? (chunk + 1) % chunks_.count() : chunk;
@@ -132,6 +141,32 @@ class ProductKernel final : public Conv1dKernel {
       weights = {weights.data, weights.rows, weights.columns * taps, weights.row_stride};
     const Split shares = Split::evenly(weights.rows, ceil_div(weights.rows, form_.planes()));
     return weights.row_block(shares.after(plane - 1));
+  }
+
+  // Where the weights stay in the cache, the multiplications hide the wait for memory instead: in turn for this block's
+  // residual, addend and result, and for the next block's x.
+  Matrix upcoming_rows(const Launch& launch, int64_t sample, Range tiles, int64_t turn, int64_t turns) const {
+    const Range windows{form_.first_window(tiles.begin), tiles.size * form_.tile()};
+    std::array<Matrix, 4> wanted;
+    int64_t count = 0;
+    const auto want = [&](Source data, const Layout& layout, Range rows) {
+      const Matrix all{data + sample * layout.strides[0], layout.shape[1], layout.shape[2], layout.strides[1]};
+      const int64_t begin = std::clamp<int64_t>(rows.begin, 0, all.rows);
+      wanted[count++] = all.row_block({begin, std::min(rows.size, all.rows - begin)});
+    };
+    const Range positions{windows.begin * phases().count, windows.size * phases().count};
+    for (const size_t index : {Conv1d::kResidual, Conv1d::kAddend}) {
+      const void* address = launch.operands[index];
+      if (address != nullptr && address != launch.operands[Conv1d::kX] && address != launch.result)
+        want({address}, operand(index), positions);
+    }
+    want({launch.result}, result(), positions);
+    want(source(launch, Conv1d::kX), operand(Conv1d::kX),
+         {windows.begin - phases().pad + form_.rows_read(tiles.size), windows.size});
+    const int64_t shares = std::max<int64_t>(turns / count, 1);
+    if (turn >= shares * count || wanted[turn / shares].rows == 0) return {{}, 0};
+    const Matrix& rows = wanted[turn / shares];
+    return rows.row_block(Split{rows.rows, ceil_div(rows.rows, shares)}.after(turn % shares - 1));
   }
 
   void run(const Launch& launch, int64_t sample, Range tiles, Range panels, float* own) const {
@@ -153,7 +188,10 @@ class ProductKernel final : public Conv1dKernel {
         if (!shares_weights_) transform_weights(launch, panel, channels, staged, weights);
         for (int64_t plane = 0; plane < form_.planes(); ++plane) {
           const int64_t depth = (plane + 1 < form_.planes() ? form_.segments : whole_segments) * channels.size;
-          Prefetcher next(upcoming(launch, panels, panel, chunk, plane));
+          const int64_t turn = (chunk * panels.size + panel - panels.begin) * form_.planes() + plane;
+          Prefetcher next(
+              weights_stay_ ? upcoming_rows(launch, sample, tiles, turn, chunks_.count() * panels.size * form_.planes())
+                            : upcoming_weights(launch, panels, panel, chunk, plane));
           multiply({{{windows.data + plane * window_plane_}, tiles.size, depth, window_pitch_},
                     weights.data + plane * weight_plane_,
                     sums_of(panel) + plane * sum_plane_,
@@ -176,14 +214,13 @@ class ProductKernel final : public Conv1dKernel {
   int64_t weight_plane(const Split& chunks) const { return skewed(form_.segments * chunks.step * kPanelColumns); }
 
   bool should_share_weights() const {
-    constexpr int64_t kMostSharedFloats = 2 << 20;
     const int64_t floats = op().groups * panel_count_ * form_.planes() * form_.segments * weight_[1] * kPanelColumns;
     return floats <= kMostSharedFloats && result().shape[0] * tile_count_ > most_own_tiles_;
   }
 
   // Whole sets of interleaved tiles, and if possible whole blocks of the product's rows.
   Split split_tiles() const {
-    const int64_t most = shares_weights_ ? knob("K_TILES", 36) * (form_.is_direct() ? 4 : 1) : most_own_tiles_;
+    const int64_t most = shares_weights_ ? kTilesWithSharedWeights * tile_factor_ : most_own_tiles_;
     const int64_t both = std::lcm(form_.interleaved(), kProductRows);
     const int64_t multiple = both <= most ? both : form_.interleaved();
     return Split::evenly(tile_count_, std::max<int64_t>(most / multiple, 1) * multiple, multiple);
@@ -193,8 +230,7 @@ class ProductKernel final : public Conv1dKernel {
   Split split_panels() const {
     const int64_t others = result().shape[0] * op().groups * blocks_.count();
     const int64_t bands = ceil_div(2 * thread_count(), others);
-    return Split::evenly(panel_count_, std::min<int64_t>(ceil_div(panel_count_, bands),
-                                                         shares_weights_ ? knob("K_BAND", 4) : knob("K_OWNBAND", 2)));
+    return Split::evenly(panel_count_, std::min<int64_t>(ceil_div(panel_count_, bands), kMostPanelsInBand));
   }
 
   static constexpr int64_t kPackedChannels = 16;
@@ -204,14 +240,19 @@ class ProductKernel final : public Conv1dKernel {
   Split columns_{weight_[0] / op().groups, kPanelColumns};
   int64_t panel_count_ = columns_.count() * phases().count;  // In each group.
   int64_t tile_count_ = ceil_div(phases().windows, form_.tile() * form_.interleaved()) * form_.interleaved();
-  int64_t most_own_tiles_ = knob("K_OWNTILES", 96) * (form_.is_direct() ? 3 : 1);
+  int64_t tile_factor_ = form_.is_direct() ? kDirectTileFactor : 1;
+  int64_t most_own_tiles_ = kTilesWithOwnWeights * tile_factor_;
   bool shares_weights_ = should_share_weights();
-  Split chunks_ = split_channels(form_.is_direct() ? 256
-                                 : shares_weights_ ? knob("K_DEPTH", 192)
-                                                   : knob("K_OWNDEPTH", 64));
+  Split chunks_ = split_channels(form_.is_direct() ? kDirectDepth
+                                 : shares_weights_ ? kDepthWithSharedWeights
+                                                   : kDepthWithOwnWeights);
   Split blocks_ = split_tiles();
   Split bands_ = split_panels();
-  int64_t tasks_ = result().shape[0] * blocks_.count() * op().groups * bands_.count();
+  // A thread takes a run of neighbouring blocks, so that it can fetch ahead.
+  Split runs_{blocks_.count(), std::clamp<int64_t>(blocks_.count() / (16 * thread_count()), 1, 8)};
+  bool weights_stay_ = shares_weights_ && form_.planes() * form_.segments * phases().count * weight_[0] * weight_[1] <=
+                                              kMostFloatsThatStay;
+  int64_t tasks_ = result().shape[0] * runs_.count() * op().groups * bands_.count();
 
   int64_t window_pitch_ = skewed(form_.segments * chunks_.step);
   int64_t window_plane_ = skewed(blocks_.step * window_pitch_);

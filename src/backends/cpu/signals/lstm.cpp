@@ -3,6 +3,7 @@
 #include "backends/cpu/kernel_factories.h"
 #include "backends/cpu/op_kernel.h"
 #include "backends/cpu/simd/lstm_step.h"
+#include "backends/cpu/simd/multiply.h"
 
 namespace headrace::cpu {
 namespace {

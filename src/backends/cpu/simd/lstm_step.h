@@ -1,12 +1,9 @@
-// The two halves of one step of an LSTM, in float32.
+// What follows the product in a step of an LSTM, in float32.
 #pragma once
 
 #include "backends/cpu/matrix.h"
 
 namespace headrace::cpu {
-
-// sums[row] = weight[row] . hidden, where `hidden` is padded with zeros.
-void multiply_rows(const Matrix& weight, const float* hidden, float* sums);
 
 // What the three sources give one gate. The bias may be null.
 struct GateTerms {

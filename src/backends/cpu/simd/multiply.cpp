@@ -67,6 +67,26 @@ void multiply(const PanelProduct& product, Prefetcher& next) {
   }
 }
 
+void multiply_rows(const Matrix& a, const float* vector, float* sums) {
+  const int64_t width = a.columns;
+  const int64_t whole = width - width % kLanes;
+  for (int64_t row = 0; row < a.rows; row += kDotRows) {
+    const float* first = a.data.as<float>() + row * a.row_stride;
+    Floats lanes[kDotRows];
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kDotRows; ++j) {
+      lanes[j] = whole < width ? load({first + j * a.row_stride}, whole, width) * load(vector + whole) : splat(0);
+    }
+    for (int64_t i = 0; i < whole; i += kLanes) {
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < kDotRows; ++j)
+        lanes[j] = hn::MulAdd(load(first + j * a.row_stride + i), load(vector + i), lanes[j]);
+    }
+#pragma GCC unroll 4
+    for (int64_t j = 0; j < kDotRows; ++j) sums[row + j] = hn::GetLane(hn::SumOfLanes(kFloats, lanes[j]));
+  }
+}
+
 void add_scaled_columns(const Matrix& x, const float* factors, float* sums) {
   const Matrix from = x;  // A local copy stays in registers across the stores.
   for (int64_t row = 0; row < from.rows; ++row, sums += kPanelColumns) {
@@ -85,7 +105,12 @@ HWY_AFTER_NAMESPACE();
 namespace headrace::cpu {
 
 HWY_EXPORT(multiply);
+HWY_EXPORT(multiply_rows);
 HWY_EXPORT(add_scaled_columns);
+
+void multiply_rows(const Matrix& a, const float* vector, float* sums) {
+  HWY_DYNAMIC_DISPATCH(multiply_rows)(a, vector, sums);
+}
 
 void multiply(const PanelProduct& product, Prefetcher& next) { HWY_DYNAMIC_DISPATCH(multiply)(product, next); }
 

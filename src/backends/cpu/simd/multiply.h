@@ -21,6 +21,10 @@ struct PanelProduct {
 // Takes steps of `next` as it goes.
 void multiply(const PanelProduct& product, Prefetcher& next);
 
+// sums = a vector. a is float32, with contiguous rows in a multiple of kDotRows; the vector is padded with zeros.
+constexpr int64_t kDotRows = 4;
+void multiply_rows(const Matrix& a, const float* vector, float* sums);
+
 // sums[row, column] += x(row, column) * factors[column], for x's contiguous columns; sums as in a PanelProduct.
 void add_scaled_columns(const Matrix& x, const float* factors, float* sums);
 

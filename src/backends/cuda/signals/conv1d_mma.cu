@@ -24,14 +24,14 @@ constexpr int kStepQuads = kStripFragments * kWarpSize;
 constexpr int kLoadsAtOnce = 4;
 
 // Warps divide a block's windows, its columns and its steps.
-template <int kWarpWindows, int kDown, int kAcross, int kDeep>
+template <int kWarpWindows, int kDown, int kAcross, int kDeep, int kResident>
 struct Tile {
   static constexpr int kFragments = kWarpWindows / 16;
   static constexpr int kWarpsDown = kDown, kWarpsAcross = kAcross, kWarpsDeep = kDeep;
   static constexpr int kWindows = kWarpWindows * kDown;
   static constexpr int kColumns = kStripColumns * kAcross;
   static constexpr int kThreads = kWarpSize * kDown * kAcross * kDeep;
-  static constexpr int kBlocksPerSm = kThreads > 128 ? 2 : kWarpWindows > 32 ? 3 : 4;
+  static constexpr int kBlocksPerSm = kResident;
   static constexpr int kRoundChannels = 2 * kSliceChannels * kDeep;
   static constexpr int kSumsPitch = kColumns + 8;  // Spreads a fragment's rows over the banks.
 };
@@ -323,15 +323,21 @@ std::unique_ptr<Kernel> make_conv1d_mma(const Conv1d& op, const KernelSpec& spec
   const bool narrow = p.phases.count * round_up(p.out, 4) <= kStripColumns;
   const int64_t sms = device.sm_count;
   const auto large = [&](int64_t least) {
-    return narrow ? try_tile<Tile<64, 4, 1, 1>>("conv1d_mma_256x32", p, device, least)
-                  : try_tile<Tile<64, 2, 2, 1>>("conv1d_mma_128x64", p, device, least);
+    return narrow ? try_tile<Tile<64, 4, 1, 1, 3>>("conv1d_mma_256x32", p, device, least)
+                  : try_tile<Tile<64, 2, 2, 1, 3>>("conv1d_mma_128x64", p, device, least);
   };
   const auto medium = [&](int64_t least) {
-    return narrow ? try_tile<Tile<32, 4, 1, 1>>("conv1d_mma_128x32", p, device, least)
-                  : try_tile<Tile<32, 2, 2, 1>>("conv1d_mma_64x64", p, device, least);
+    return narrow ? try_tile<Tile<32, 4, 1, 1, 4>>("conv1d_mma_128x32", p, device, least)
+                  : try_tile<Tile<32, 2, 2, 1, 4>>("conv1d_mma_64x64", p, device, least);
   };
-  const auto deep = [&] { return try_tile<Tile<32, 1, 1, 8>>("conv1d_mma_32x32_deep", p, device, 0); };
+  const auto deep = [&] { return try_tile<Tile<32, 1, 1, 8, 2>>("conv1d_mma_32x32_deep", p, device, 0); };
   if (const char* forced = std::getenv("HEADRACE_CONV1D_TILE")) {
+    if (*forced == 'x') {
+      if (auto kernel = try_tile<Tile<64, 2, 2, 1, 2>>("conv1d_mma_128x64_roomy", p, device, 0)) return kernel;
+    }
+    if (*forced == 'y') {
+      if (auto kernel = try_tile<Tile<32, 1, 2, 4, 2>>("conv1d_mma_32x64_deep", p, device, 0)) return kernel;
+    }
     if (auto kernel = *forced == 'l' ? large(0) : *forced == 'm' ? medium(0) : deep()) return kernel;
   }
   // The largest tile that still gives every SM work.

@@ -247,7 +247,8 @@ def test_any_other_angle_is_as_the_file_spells_it(saved, device):
 def test_random_ops_follow_the_seed(saved, device):
     path = saved(
         """(float[n] x) => (a, b, c, d) { a = RandomNormalLike(x) b = RandomNormalLike(x)
-            c = RandomUniform<shape=[100000], low=2.0, high=6.0>() d = RandomNormal<shape=[100000], mean=3.0, scale=0.5>() }"""
+            c = RandomUniform<shape=[100000], low=2.0, high=6.0>()
+            d = RandomNormal<shape=[100000], mean=3.0, scale=0.5>() }"""
     )
     model, inputs = headrace.Model(path, device), {"x": np.zeros(100_000, np.float32)}
     first = model.run(inputs, seed=7)

@@ -16,7 +16,7 @@ class SplitTest : public OpTest {
   int64_t check_split(const GraphCase& whole, size_t tasks, int64_t strips) const {
     SCOPED_TRACE(std::to_string(tasks) + " tasks in " + std::to_string(strips) + " strips");
     const Graph graph = run_passes(whole.graph, backend().capabilities());
-    const split::Survey survey(graph);
+    const split::Survey survey(graph, Stored::kOnDevice);
     std::vector<split::Stage> stages;
     for (size_t begin = 0; begin < survey.tasks.size(); begin += tasks) {
       stages.push_back({begin, std::min(begin + tasks, survey.tasks.size()), strips});

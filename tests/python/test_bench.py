@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import headrace
-from headrace.bench import capped, experiments, rows, runner, spilling, streaming
+from headrace.bench import capped, changes, experiments, rows, runner, spilling, streaming
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.video import WAN, WAN_VAE
 from headrace.bench.workloads import SD15, SDXL, VAE, Decode, Denoise
@@ -38,6 +38,9 @@ TINY_EXPERIMENTS = {
     capped.against_plain: (TINY_VAE, (256, 256), 20 << 20),
     capped.against_whole: (TINY_VAE, (256, 256), 20 << 20),
     streaming.streamed_step: (SD15, SIZE, 2**30, 1),
+    changes.changed_step: (TINY_UNET, SIZE),
+    changes.first_steps: (TINY_UNET, SIZE),
+    changes.switching_rounds: (TINY_UNET, SIZE, 4),
     experiments.first_call: (TINY_UNET, SIZE),
     experiments.unseen_sizes: (TINY_UNET, SIZE, [(40, 72)]),
     experiments.size_sweep: (TINY_UNET, TINY_VAE, [SIZE, (40, 72)]),
@@ -121,6 +124,15 @@ def test_each_row_measures_what_its_targets_read(row, device):
         assert "Headrace" in target.sides.format_map(measured)
 
 
+@pytest.mark.parametrize("row", changes.ROWS, ids=lambda row: row.name)
+def test_each_row_of_changes_measures_what_its_targets_read(row, device):
+    measured = shrunk(row.experiments[0])(torch.device(device))
+    assert measured["headrace_error"] <= measured["error_limit"]
+    for target in row.targets:
+        assert isinstance(target.value(measured), float)
+        assert target.sides.format_map(measured)
+
+
 @pytest.mark.parametrize(("headrace_cost", "met"), [(30.0, True), (300.0, False)])
 def test_targets_point_the_right_way(headrace_cost, met):
     measured = defaultdict(lambda: 100.0)
@@ -146,6 +158,7 @@ def test_a_crashed_row_is_reported_and_the_others_still_run(monkeypatch, tmp_pat
     monkeypatch.setattr(rows, "ROWS", (gpu_row, crashing, working))
     monkeypatch.setattr(spilling, "ROWS", ())
     monkeypatch.setattr("headrace.bench.speech.rows.ROWS", ())
+    monkeypatch.setattr(changes, "ROWS", ())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     assert main(["bench", "--json", str(tmp_path / "figures.json")]) == 1

@@ -1,0 +1,131 @@
+"""Puts a MODEL's diffusion model on the engine. Clones share that module, so it is changed only during each call."""
+
+import collections
+import contextlib
+import functools
+import logging
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from comfy.ldm.modules import attention
+from comfy.patcher_extension import CallbacksMP, WrappersMP
+
+from headrace.plugin import Engine, Unwatched
+
+from . import engines, operators
+
+_KEY = "headrace"
+_DYNAMIC = "dynamic VRAM moves its weights within a step"
+
+_static_models: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""What each dynamic model was loaded again as, so that a new LoRA before the node does not load it once more."""
+
+
+def accelerated(patcher: Any, settings: engines.Settings) -> Any:
+    if not patcher.is_dynamic():
+        clone = patcher.clone()
+    elif patcher.cached_patcher_init is None:
+        logging.warning(f"Headrace: this model runs plain, as {_DYNAMIC}. Start ComfyUI with --disable-dynamic-vram.")
+        return patcher
+    else:
+        clone = patcher.clone(disable_dynamic=True, model_override=_static_models.get(patcher.model))
+        _static_models[patcher.model] = clone.get_clone_model_override()
+    hooks = _Hooks(engines.engine_for(clone.model, clone.model.diffusion_model, settings))
+    clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, _KEY)
+    clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, hooks.apply_model)
+    clone.remove_callbacks_with_key(CallbacksMP.ON_CLEANUP, _KEY)
+    clone.add_callback_with_key(CallbacksMP.ON_CLEANUP, _KEY, hooks.clean_up)
+    return clone
+
+
+class _Hooks:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._is_dynamic: bool | None = None
+
+    def apply_model(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        module = executor.class_obj.diffusion_model
+        # Once a run, since other nodes may insert layers of their own.
+        if self._is_dynamic is None:
+            self._is_dynamic = any("_v" in vars(layer) for layer in module.modules())
+        if self._is_dynamic:
+            self._engine.note_plain_call(_DYNAMIC)
+            return executor(*args, **kwargs)
+        with _forward_of(module, functools.partial(self._forward, module, vars(module).get("forward"))):
+            return executor(*args, **kwargs)
+
+    def _forward(self, module: torch.nn.Module, own_forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        kwargs["transformer_options"] = _fit_for_a_fingerprint(kwargs.get("transformer_options", {}))
+
+        def run(_watched: object, /, *args: Any, **kwargs: Any) -> Any:
+            return _denoise(module, args, kwargs)
+
+        with _forward_of(module, own_forward):
+            return self._engine.call(run, _patchable_functions(module), *args, **kwargs)
+
+    def clean_up(self, _patcher: object) -> None:
+        """ComfyUI sets memory aside for a model only while it samples, and can unload nothing but weights."""
+        self._is_dynamic = None
+        self._engine.release()
+
+
+@contextlib.contextmanager
+def _forward_of(module: torch.nn.Module, forward: Callable[..., Any] | None) -> Iterator[None]:
+    """None stands for the class's."""
+    attributes = vars(module)
+
+    def put(function: Callable[..., Any] | None) -> None:
+        attributes.pop("forward", None)
+        if function is not None:
+            attributes["forward"] = function
+
+    before = attributes.get("forward")
+    put(forward)
+    try:
+        yield
+    finally:
+        put(before)
+
+
+def _denoise(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The model writes to its options and empties the lists of controls, so it gets copies."""
+    options = kwargs["transformer_options"] = dict(kwargs["transformer_options"])
+    options["optimized_attention_override"] = operators.whole_attention(options.get("optimized_attention_override"))
+    if isinstance(control := kwargs.get("control"), dict):
+        kwargs["control"] = {name: list(it) if isinstance(it, list) else it for name, it in control.items()}
+    with operators.whole_attention_in(module):
+        return module.forward(*args, **kwargs)
+
+
+def _patchable_functions(module: torch.nn.Module) -> list[object]:
+    """Custom nodes replace these globals. As an argument, they are in the fingerprint."""
+    scopes = (sys.modules[type(module).__module__], attention)
+    return [it for scope in scopes for it in vars(scope).values() if type(it) is types.FunctionType]
+
+
+class _Uuids(collections.UserList[Any]):
+    """Every method of a UserList reads `data`."""
+
+    def __init__(self, uuids: list[Any]) -> None:
+        self._uuids = Unwatched("the uuids of its conditions", uuids)
+
+    @property
+    def data(self) -> Any:  # type: ignore[override]
+        return self._uuids.read()
+
+    def __copy__(self) -> "_Uuids":
+        return _Uuids(self.data[:])
+
+
+def _fit_for_a_fingerprint(options: dict[str, Any]) -> dict[str, Any]:
+    """`uuids` are new in each run. Callbacks and the outer wrappers lead to all of ComfyUI, and do not run in here."""
+    options = {name: value for name, value in options.items() if name != "callbacks"}
+    if "uuids" in options:
+        options["uuids"] = _Uuids(options["uuids"])
+    inner = WrappersMP.DIFFUSION_MODEL
+    options["wrappers"] = {inner: options.get("wrappers", {}).get(inner, {})}
+    return options

@@ -29,6 +29,7 @@ void bind_runtime(nb::module_& module);
 void bind_signal_layers(nb::module_& module);  // After bind_graph.
 void bind_snapshot(nb::module_& module);
 void bind_speech(nb::module_& module);
+void bind_give_back(nb::module_& module);
 void bind_spill(nb::module_& module);
 
 }  // namespace headrace

@@ -2,6 +2,7 @@
 #include "runtime/budget.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
@@ -25,11 +26,14 @@ Bytes view_of(const std::shared_ptr<Block>& block, int64_t offset_bytes, size_t 
           cuda_index};
 }
 
-std::vector<bool> holds(const Budget& budget, const std::vector<uintptr_t>& addresses) {
+std::vector<bool> holds(const Tenant& tenant, const std::vector<uintptr_t>& addresses, bool only_own) {
   std::vector<bool> held;
   held.reserve(addresses.size());
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch hands addresses over as integers.
-  for (const uintptr_t address : addresses) held.push_back(budget.find(reinterpret_cast<void*>(address)) != nullptr);
+  for (const uintptr_t address : addresses) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch hands addresses over as integers.
+    const std::shared_ptr<Block> block = tenant.budget->find(reinterpret_cast<void*>(address));
+    held.push_back(block && (!only_own || block->tenant == &tenant));
+  }
   return held;
 }
 
@@ -44,9 +48,12 @@ void bind_budget(nb::module_& module) {
       .def_ro("device_bytes", &WeightUsage::device_bytes)
       .def_ro("host_bytes", &WeightUsage::host_bytes)
       .def_ro("pinned_bytes", &WeightUsage::pinned_bytes);
-  nb::class_<Block>(module, "Block").def("view", view_of);
+  nb::class_<Block>(module, "Block").def("view", view_of).def("is_on_host", [](const Block& self) {
+    return self.place == Place::kHost;
+  });
 
   nb::class_<Tenant>(module, "Tenant")
+      .def("holds", holds, nb::arg(), nb::arg("only_own") = false, WithoutGil())
       .def("set_fixed_bytes", [](Tenant& self, int64_t bytes) { self.fixed_bytes = bytes; })
       .def(
           "allocate", [](const Tenant& self, int64_t bytes) { return self.budget->allocate(self, bytes); },
@@ -58,10 +65,15 @@ void bind_budget(nb::module_& module) {
       .def("add_tenant", &Budget::add_tenant, WithoutGil())
       .def("lay_out", [](const Budget& self, const std::vector<int64_t>& sizes) { return self.lay_out(sizes); })
       .def("require_space", &Budget::require_space, WithoutGil())
-      .def("holds", holds, WithoutGil());
-  module.def("make_budget", [](const std::shared_ptr<Device>& device, int64_t limit_bytes) {
-    return std::make_shared<Budget>(device, limit_bytes);
-  });
+      .def(
+          "room_bytes", [](const Budget& self) { return self.room_bytes(0); }, WithoutGil())
+      .def("is_short_of_memory", &Budget::is_short_of_memory, WithoutGil());
+  module.def(
+      "make_budget",
+      [](const std::shared_ptr<Device>& device, std::optional<int64_t> limit_bytes) {
+        return std::make_shared<Budget>(device, std::min(limit_bytes.value_or(Budget::kNoLimit), Budget::kNoLimit));
+      },
+      nb::arg(), nb::arg().none());
 }
 
 }  // namespace headrace

@@ -33,4 +33,5 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   headrace::bind_snapshot(module);
   headrace::bind_speech(module);
   headrace::bind_spill(module);
+  headrace::bind_give_back(module);
 }

@@ -64,9 +64,9 @@ struct PythonExecutable {
     const nb::gil_scoped_release release;
     executable = std::make_unique<Executable>(device, graph, arena_limit_bytes);
   }
-  PythonExecutable(const std::shared_ptr<Tenant>& tenant, const Graph& graph) {
+  PythonExecutable(const std::shared_ptr<Tenant>& tenant, const Graph& graph, const Addresses& inputs) {
     const nb::gil_scoped_release release;
-    executable = fit_to_budget(tenant, graph);
+    executable = fit_to_budget(tenant, graph, to_pointers(inputs));
   }
   ~PythonExecutable() {
     const nb::gil_scoped_release release;
@@ -83,6 +83,7 @@ std::function<void()> interrupt_poll() { return signal_poll(); }
 void bind_runtime(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def("description", [](Device& self) { return self.backend().description(); })
+      .def("free_bytes", &Device::free_bytes, WithoutGil())
       .def("arena_bytes", &Device::arena_bytes, WithoutGil());
   module.def("open_device", open_device, WithoutGil());
   module.attr("cancel_check") = nb::borrow(cancel_check());
@@ -90,9 +91,13 @@ void bind_runtime(nb::module_& module) {
   nb::class_<PythonExecutable>(module, "Executable")
       .def(nb::init<const std::shared_ptr<Device>&, const Graph&, std::optional<int64_t>>(), nb::arg(), nb::arg(),
            nb::arg("arena_limit_bytes") = nb::none())
-      .def(nb::init<const std::shared_ptr<Tenant>&, const Graph&>())
+      .def(nb::init<const std::shared_ptr<Tenant>&, const Graph&, const Addresses&>())
       .def("held_bytes", [](const PythonExecutable& self) { return self.executable->held_bytes(); })
       .def("streamed_bytes", [](const PythonExecutable& self) { return self.executable->streamed_bytes(); })
+      .def("host_bytes", [](const PythonExecutable& self) { return self.executable->host_bytes(); })
+      .def("stored_bytes", [](const PythonExecutable& self) { return self.executable->stored_bytes(); })
+      .def(
+          "is_outgrown", [](const PythonExecutable& self) { return self.executable->is_outgrown(); }, WithoutGil())
       .def("arena_bytes", [](const PythonExecutable& self) { return self.executable->arena_bytes(); })
       .def("split_ops", [](const PythonExecutable& self) { return self.executable->split_ops(); })
       .def("kernel_names", [](const PythonExecutable& self) { return self.executable->kernel_names(); })

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from headrace import compile_backend, devices, hosts
+from headrace import compile_backend, devices, hosts, spill
 from headrace.attachment import Attachment, attachment_of
-from headrace.budget import Budget
+from headrace.budget import WHAT_IS_FREE, Budget
 from headrace.capture.recorder import ORDINARY_TYPES
 from headrace.errors import UsageError
 from headrace.programs import Policy
@@ -34,14 +34,14 @@ def accelerate(
         device: "cpu", "cuda" or "cuda:N"; the weights are moved there. By default each call runs where they are.
         memory_budget: Bytes, or text such as "6GiB", for all the target's models together. On a GPU their weights
             count, and wait on the host when they do not fit; on the CPU only working memory does. A call that cannot
-            be made to fit raises OutOfMemoryError before it starts.
+            be made to fit raises OutOfMemoryError before it starts. By default, calls fit into what is free.
         replay: False runs the model's Python on every call, for models that read or write global variables.
     """
     # TorchScript runs where capture cannot see it.
     models = [model for model in hosts.models_of(target).values() if not isinstance(model, torch.jit.ScriptModule)]
-    budget = None if memory_budget is None else Budget(parse_bytes(memory_budget))
+    budget = WHAT_IS_FREE if memory_budget is None else Budget(parse_bytes(memory_budget))
     destination = None if device is None else devices.require_device(device)
-    tenancies = {} if budget is None else budget.admit(models, destination)
+    tenancies = budget.admit(models, destination)
     if destination is not None:
         movable: Any = target
         movable.to(destination)
@@ -107,7 +107,10 @@ def report(target: object, /) -> Report:
     for runner in runners.values():
         if runner.tenancy:
             runner.tenancy.describe_in(runner.report)
-    return Report.total(reports)
+    total = Report.total(reports)
+    if spill.is_enabled():
+        total.spilled_bytes = sum(spill.status(index).peak_spilled_bytes for index in range(torch.cuda.device_count()))
+    return total
 
 
 @contextlib.contextmanager

@@ -2,6 +2,8 @@
 
 import contextlib
 import threading
+import time
+import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -12,13 +14,19 @@ from headrace.reporting import Report
 
 # Weights that were replaced after `accelerate` are moved into blocks once they take this part of the budget.
 _LARGEST_FIXED_PART = 1 / 16
+# With no limit, models that would take more than this part of what is free are loaded into blocks.
+_LARGEST_ROOMY_PART = 3 / 4
+# With less room than this, a new size may find no way to fit beside weights that cannot move.
+_LEAST_ROOM_BYTES = 256 << 20
 
 
 class Budget:
-    """What one call of `accelerate` may hold on each device."""
+    """What one call of `accelerate` may hold on each device. With no limit, that is what is free."""
 
-    def __init__(self, limit_bytes: int) -> None:
+    def __init__(self, limit_bytes: int | None) -> None:
         self.limit_bytes = limit_bytes
+        self.tenancies: weakref.WeakSet[Tenancy] = weakref.WeakSet()
+        """Those that began dormant."""
         self._on_device: dict[torch.device, _core.Budget] = {}
 
     def on(self, device: torch.device) -> _core.Budget:
@@ -31,6 +39,8 @@ class Budget:
     ) -> dict[torch.nn.Module, "Tenancy"]:
         """Loads the models that are on a GPU, or bound for one, unless it and the host together cannot hold them."""
         tenancies = {model: Tenancy(self, model) for model in models}
+        if self.limit_bytes is None and (destination is None or self._has_room_for(models, destination)):
+            return tenancies
         bound_for: dict[torch.device, list[torch.nn.Module]] = {}
         for model in tenancies:
             if (device := destination or hosts.home_device(model)).type == "cuda":
@@ -39,6 +49,7 @@ class Budget:
                     self.on(device)
                     bound_for.setdefault(device, []).append(model)
         for device, arrivals in bound_for.items():
+            torch.cuda.empty_cache()
             for model in arrivals:
                 tenancies[model].tenant(device).set_fixed_bytes(
                     sum(it.nbytes for it in model.buffers() if _is_plain(it))
@@ -48,6 +59,27 @@ class Budget:
             for model in arrivals:
                 tenancies[model].load(device, whole=destination is not None)
         return tenancies
+
+    def _has_room_for(self, models: Iterable[torch.nn.Module], device: torch.device) -> bool:
+        if device.type != "cuda":
+            return True
+        weights = (weight for model in models for weight in model.parameters() if _is_plain(weight))
+        arriving_bytes = sum(weight.nbytes for weight in weights if weight.device != device)
+        if not arriving_bytes:
+            return True
+        cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return arriving_bytes <= _LARGEST_ROOMY_PART * (devices.open_device(device).free_bytes() + cached_bytes)
+
+    def has_dormant_models(self) -> bool:
+        return not all(tenancy.is_awake for tenancy in list(self.tenancies))
+
+    def wake_idle(self, device: torch.device, wanted_bytes: int, addresses_in_use: Iterable[int]) -> None:
+        """Puts about so many bytes of idle models' weights in blocks, which can then give way. Longest idle first."""
+        tenancies = sorted(self.tenancies, key=lambda tenancy: tenancy.last_call_time)
+        in_use = set(addresses_in_use).union(*(tenancy.addresses_in_use for tenancy in tenancies))
+        for tenancy in tenancies:
+            if wanted_bytes > 0:
+                wanted_bytes -= tenancy.wake_if_idle(device, in_use)
 
     def _require_space(self, models: Iterable[torch.nn.Module], device: torch.device) -> None:
         budget = self.on(device)
@@ -62,20 +94,50 @@ class Budget:
             raise devices.TorchOutOfMemoryError(*error.args) from None
 
 
+WHAT_IS_FREE = Budget(None)
+"""Shared by all the models that were given no budget, so that any of them can give way to any other."""
+
+
 class Tenancy:
-    """One model's part in a budget."""
+    """One model's part in a budget, and a context around each of its calls.
+
+    With no limit it is dormant until the GPU is found full: its weights stay PyTorch's, and its plans ask no budget.
+    """
 
     def __init__(self, budget: Budget, model: torch.nn.Module) -> None:
-        self._budget = budget
+        self.budget = budget
+        self.is_awake = budget.limit_bytes is not None
+        self.last_call_time = 0.0
         self._model = model
         self._tenants: dict[torch.device, _core.Tenant] = {}
-        self._counted_addresses: Sequence[int] = ()
+        self._addresses: Sequence[int] = ()
+        self._is_cramped = False
+        self._running_calls = 0
         self._lock = threading.RLock()
+        if not self.is_awake:
+            budget.tenancies.add(self)
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._running_calls += 1
+
+    def __exit__(self, *_error: object) -> None:
+        with self._lock:
+            self._running_calls -= 1
+        self.last_call_time = time.monotonic()
+
+    @property
+    def addresses_in_use(self) -> Sequence[int]:
+        return self._addresses if self._running_calls else ()
+
+    def note_cramped(self) -> None:
+        """A running call has its weights' addresses in hand, so they move at the start of the next."""
+        self._is_cramped = True
 
     def tenant(self, device: torch.device) -> _core.Tenant:
         with self._lock:
             if device not in self._tenants:
-                self._tenants[device] = self._budget.on(device).add_tenant()
+                self._tenants[device] = self.budget.on(device).add_tenant()
             return self._tenants[device]
 
     def describe_in(self, report: Report) -> None:
@@ -89,31 +151,60 @@ class Tenancy:
     def _move_in(self, weights: list[torch.nn.Parameter], device: torch.device) -> None:
         """A block at a time, so that neither the GPU nor the host ever holds the whole model twice."""
         tenant = self.tenant(device)
-        for layout in self._budget.on(device).lay_out([weight.nbytes for weight in weights]):
+        for layout in self.budget.on(device).lay_out([weight.nbytes for weight in weights]):
             try:
                 block = tenant.allocate(layout.bytes)
             except OutOfMemoryError as error:
                 raise devices.TorchOutOfMemoryError(*error.args) from None
+            left_gpu = any(weights[index].is_cuda for index in layout.weights)
             for index, offset_bytes in zip(layout.weights, layout.offsets_bytes, strict=True):
                 weight = weights[index]
                 _move(weight, block.view(offset_bytes, weight.nbytes, device.index).untyped_storage())
+            if block.is_on_host() and left_gpu:
+                torch.cuda.empty_cache()  # The next block can have the memory that these weights have left.
         torch.cuda.empty_cache()
 
     def load(self, device: torch.device, whole: bool) -> None:
         """Puts in blocks the weights that are on this GPU, or brings the whole model there."""
+        self.is_awake = True
         self._move_in([it for it in _movable_weights(self._model) if whole or it.device == device], device)
         if whole:
             self._model.to(device)
         self._count([*self._model.parameters(), *self._model.buffers()], device)
 
-    def follow(self, state: _core.Snapshot, device: torch.device) -> bool:
-        """Takes account of weights that were replaced since the last call. True if it has moved any."""
+    def wake_if_idle(self, device: torch.device, addresses_in_use: set[int]) -> int:
+        """Returns the bytes that it has put in blocks."""
+        if not self._lock.acquire(blocking=False):
+            return 0
+        try:
+            if self.is_awake or self._running_calls:
+                return 0
+            weights = [it for it in _movable_weights(self._model) if it.device == device]
+            if not weights or any(weight.data_ptr() in addresses_in_use for weight in weights):
+                return 0
+            self.load(device, whole=False)
+            return sum(weight.nbytes for weight in weights)
+        finally:
+            self._lock.release()
+
+    def follow(self, state: _core.Snapshot, device: torch.device, is_new: bool) -> bool:
+        """Before a call, takes account of weights that were replaced since the last. True if it has moved any."""
         with self._lock:
-            if state.addresses == self._counted_addresses:
+            has_changed = state.addresses != self._addresses
+            self._addresses = state.addresses
+            if not self.is_awake:
+                if device.type != "cuda" or self._running_calls > 1:
+                    return False
+                if not (self._is_cramped or (is_new and self._finds_card_full(device))):
+                    return False
+                self.load(device, whole=False)
+                return True
+            if not has_changed:
                 return False
-            self._counted_addresses = state.addresses
             loose = {id(tensor): tensor.nbytes for tensor in self._count(state.tensors, device)}
-            largest_bytes = _LARGEST_FIXED_PART * self._budget.limit_bytes
+            if not loose:
+                return False
+            largest_bytes = _LARGEST_FIXED_PART * (self.budget.limit_bytes or self.budget.on(device).room_bytes())
             if sum(loose.values()) <= largest_bytes:
                 return False
             weights = [weight for weight in _movable_weights(self._model) if id(weight) in loose]
@@ -126,17 +217,23 @@ class Tenancy:
                 self._count(state.tensors, device)
             return True
 
+    def _finds_card_full(self, device: torch.device) -> bool:
+        if self.budget.on(device).room_bytes() >= _LEAST_ROOM_BYTES:
+            return False
+        torch.cuda.empty_cache()
+        return self.budget.on(device).room_bytes() < _LEAST_ROOM_BYTES
+
     def release(self) -> None:
         """Gives the weights back to PyTorch. Those that the GPU has no room for stay as they are, and still work."""
-        for device in self._tenants:
+        for device in self._tenants if self.is_awake else ():
             weights = list(self._model.parameters())
             with contextlib.suppress(torch.OutOfMemoryError):
-                for weight, held in zip(weights, self._holds(weights, device), strict=True):
+                for weight, held in zip(weights, self._holds(weights, device, only_own=True), strict=True):
                     if held:
                         _move(weight, torch.UntypedStorage(weight.nbytes, device=device))
 
-    def _holds(self, tensors: Sequence[torch.Tensor], device: torch.device) -> list[bool]:
-        return self._budget.on(device).holds([tensor.data_ptr() if _is_plain(tensor) else 0 for tensor in tensors])
+    def _holds(self, tensors: Sequence[torch.Tensor], device: torch.device, only_own: bool = False) -> list[bool]:
+        return self.tenant(device).holds([it.data_ptr() if _is_plain(it) else 0 for it in tensors], only_own)
 
     def _count(self, tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         """Returns, and counts against the budget, the tensors on a GPU that are in no block."""

@@ -1,5 +1,7 @@
 """A model's plans: built once for each graph, and run on PyTorch's tensors."""
 
+import itertools
+import math
 import threading
 import warnings
 from collections import Counter, OrderedDict
@@ -10,7 +12,8 @@ import torch
 
 from headrace import _core, devices, spill
 from headrace.budget import Tenancy
-from headrace.errors import HeadraceWarning, OutOfMemoryError
+from headrace.errors import HeadraceWarning
+from headrace.plans import Plan
 from headrace.reporting import Report
 
 # A model with fallbacks needs a plan for each native region, so the bound is on their kernels: some 60 SDXL sizes.
@@ -31,67 +34,49 @@ class Program:
     """One graph, planned for one device."""
 
     def __init__(self, programs: "Programs", graph: _core.Graph, outputs: Sequence[TensorSpec], guarded: bool) -> None:
+        self.counted_kernels = 0
+        """What it counts against the cache's bound."""
         self._device = programs.device
-        self._engine_device = programs.engine_device
         self._report = programs.report
-        self._tenant = programs.policy.tenancy.tenant(self._device) if programs.policy.tenancy else None
+        self._tenancy = programs.policy.tenancy
         self._outputs = outputs
-        self.executable = self._plan(graph)
-        self.kernels = Counter(self.executable.kernel_names())
-        self._guarded_graph = graph if guarded else None
-        self._widened: _core.Executable | None = None
+        self._plan = Plan(graph, self._device, self._tenancy, self._report)
+        self._guarded = guarded
+        self._widened: Plan | None = None
 
-    def _plan(self, graph: _core.Graph) -> _core.Executable:
-        if self._tenant is None:
-            return _core.Executable(self._engine_device, graph)
-        return _core.Executable(self._tenant, graph)
+    @property
+    def kernels(self) -> Counter[str]:
+        return self._plan.kernels
 
     def run(self, inputs: Sequence[int], numbers: Sequence[float], weight_bytes: int) -> list[torch.Tensor]:
         """Takes the inputs' addresses, and returns new tensors that belong to the caller."""
-        outputs = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-            for shape, strides, dtype in self._outputs
-        ]
-        self._launch(self.executable, inputs, outputs, numbers, weight_bytes)
-        self._report.kernels.update(self.kernels)
-        if self._guarded_graph is not None and not _all_finite(outputs):
-            if self._widened is None:
-                self._widened = self._plan(self._guarded_graph.widened())
-            self._launch(self._widened, inputs, outputs, numbers, weight_bytes)
+        try:
+            outputs = self._allocate_outputs()
+        except torch.OutOfMemoryError:
+            if self._tenancy is None:
+                raise
+            self._tenancy.note_cramped()
+            wanted_bytes = sum(math.prod(shape) * dtype.itemsize for shape, _, dtype in self._outputs)
+            self._tenancy.budget.wake_idle(self._device, wanted_bytes, inputs)
+            outputs = self._allocate_outputs()
+        addresses = [output.data_ptr() for output in outputs]
+        self._plan.launch(inputs, addresses, numbers, weight_bytes)
+        self._report.kernels.update(self._plan.kernels)
+        if self._guarded and not _all_finite(outputs):
+            self._widened = self._widened or self._plan.widened()
+            self._widened.launch(inputs, addresses, numbers, weight_bytes)
             self._note_overflow(mended=_all_finite(outputs))
         return outputs
 
-    def _launch(
-        self,
-        executable: _core.Executable,
-        inputs: Sequence[int],
-        outputs: Sequence[torch.Tensor],
-        numbers: Sequence[float],
-        weight_bytes: int,
-    ) -> None:
-        arguments = (inputs, [output.data_ptr() for output in outputs], numbers, devices.current_stream(self._device))
-        graph_launches = executable.replays()
-        try:
-            try:
-                executable.run(*arguments)
-            except OutOfMemoryError:
-                if self._device.type != "cuda":
-                    raise
-                spill.make_room(
-                    executable.arena_bytes() - devices.open_device(self._device).arena_bytes(), self._device.index
-                )
-                executable.run(*arguments)
-        except OutOfMemoryError as error:
-            raise devices.TorchOutOfMemoryError(*error.args) from None
-        self._report.graph_launches += executable.replays() - graph_launches
-        self._report.split_ops += executable.split_ops()
-        self._report.streamed_bytes += executable.streamed_bytes()
-        held_bytes = executable.held_bytes() + (weight_bytes if self._tenant is None else 0)
-        self._report.peak_bytes = max(self._report.peak_bytes, held_bytes)
+    def _allocate_outputs(self) -> list[torch.Tensor]:
+        return [
+            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+            for shape, strides, dtype in self._outputs
+        ]
 
     def release(self) -> None:
-        for executable in filter(None, (self.executable, self._widened)):
-            executable.release()
+        for plan in filter(None, (self._plan, self._widened)):
+            plan.release()
 
     def _note_overflow(self, mended: bool) -> None:
         note = (
@@ -116,6 +101,7 @@ class Programs:
         self.device = device
         self.engine_device = devices.open_device(device)
         self.hardware = self.engine_device.description()
+        _core.give_back_to_torch(self.engine_device, device.index if device.type == "cuda" else -1, spill.is_enabled())
         self.policy = policy
         self.report = report
         self._programs: OrderedDict[bytes, Program] = OrderedDict()
@@ -127,11 +113,14 @@ class Programs:
         with self._lock:
             if key not in self._programs:
                 program = Program(self, graph, outputs, guarded=self.policy.guards_overflow and reads_float16)
+                # A program that is fitted to memory has its kernels only once it has run.
+                for recent in (*itertools.islice(reversed(self._programs.values()), 1), program):
+                    self._kernel_count += recent.kernels.total() - recent.counted_kernels
+                    recent.counted_kernels = recent.kernels.total()
                 self._programs[key] = program
-                self._kernel_count += program.kernels.total()
                 self.report.plans += 1
                 while self._kernel_count > MAX_CACHED_KERNELS and len(self._programs) > 1:
-                    self._kernel_count -= self._programs.popitem(last=False)[1].kernels.total()
+                    self._kernel_count -= self._programs.popitem(last=False)[1].counted_kernels
             self._programs.move_to_end(key)
             return self._programs[key]
 

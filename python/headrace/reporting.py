@@ -8,6 +8,7 @@ from headrace.sizes import format_bytes
 
 _COUNTS = ("calls", "captures", "replays", "plans", "native_ops", "plain_calls")
 _WEIGHTS = ("device_weight_bytes", "host_weight_bytes", "pinned_bytes", "streamed_bytes")
+_PEAKS = ("peak_bytes", "host_activation_bytes", "spilled_bytes")
 _TABLES = ("fallback_ops", "kernels", "notes")
 
 
@@ -36,13 +37,19 @@ class Report:
     peak_bytes: int = 0
     """The most that one plan held: working memory, and on a GPU the weights too, under a budget every model's."""
     device_weight_bytes: int = 0
-    """Under a budget on a GPU, the weights that are there now."""
+    """Under a budget on a GPU, or once it was found full, the weights that are there now."""
     host_weight_bytes: int = 0
     """And those that wait on the host."""
     pinned_bytes: int = 0
     """Host memory held for weights, with what is kept for those that are back on the GPU."""
     streamed_bytes: int = 0
     """Weights fetched from the host while kernels ran, over all calls."""
+    offloaded_bytes: int = 0
+    """Activations written to the host, over all calls."""
+    host_activation_bytes: int = 0
+    """The most host memory that one plan held for them."""
+    spilled_bytes: int = 0
+    """With the spilling allocator on, the most that the whole process's tensors have taken of the host."""
     fallback_ops: Counter[str] = field(default_factory=Counter)
     """Functions that PyTorch ran between native regions, and how often."""
     kernels: Counter[str] = field(default_factory=Counter)
@@ -56,9 +63,10 @@ class Report:
     def total(cls, models: Mapping[str, "Report"]) -> "Report":
         total = cls()
         for part in models.values():
-            for name in (*_COUNTS, *_TABLES, *_WEIGHTS, "graph_launches", "split_ops"):
+            for name in (*_COUNTS, *_TABLES, *_WEIGHTS, "graph_launches", "split_ops", "offloaded_bytes"):
                 setattr(total, name, getattr(total, name) + getattr(part, name))
-            total.peak_bytes = max(total.peak_bytes, part.peak_bytes)
+            for name in _PEAKS:
+                setattr(total, name, max(getattr(total, name), getattr(part, name)))
         total.backend = ", ".join(sorted({part.backend for part in models.values()} - {""}))
         total.hardware = ", ".join(sorted({part.hardware for part in models.values()} - {""}))
         if len(models) > 1:
@@ -80,7 +88,12 @@ class Report:
                 lines.append(f"{name}: {device} of weights on the GPU and {host} on the host, with {pinned} pinned")
                 lines += [f"{name}: {streamed} of weights were streamed"] if part.streamed_bytes else []
             if part.split_ops:
-                lines.append(f"{name}: {part.split_ops} ops were split to keep the memory budget")
+                lines.append(f"{name}: {part.split_ops} ops were split to fit in memory")
+            if part.offloaded_bytes:
+                written, held = format_bytes(part.offloaded_bytes), format_bytes(part.host_activation_bytes)
+                lines.append(f"{name}: {written} of activations were kept on the host, at most {held} at a time")
             lines += [f"{name}: {op} ran in PyTorch ({count}x)" for op, count in part.fallback_ops.most_common()]
             lines += [f"{name}: {note} ({count}x)" for note, count in part.notes.most_common()]
+        if self.spilled_bytes:
+            lines.append(f"PyTorch's tensors have spilled to the host, at most {format_bytes(self.spilled_bytes)}")
         return "\n".join(lines)

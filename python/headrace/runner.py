@@ -65,6 +65,10 @@ class Runner:
     def call(self, method: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.paused or is_tracing():
             return function(*args, **kwargs)
+        with self.tenancy or contextlib.nullcontext():
+            return self._call(method, function, args, kwargs)
+
+    def _call(self, method: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if reason := self._reason_for_plain or reason_to_stand_aside():
             return self._run_plain(reason, function, args, kwargs)
         call = fingerprint.snapshot_call(method, args, kwargs)
@@ -80,10 +84,11 @@ class Runner:
         del guess
         if torch.is_grad_enabled() and (state.needs_grad or call.needs_grad):
             return self._run_plain("it needs gradients (call it under torch.no_grad())", function, args, kwargs)
-        if self.tenancy and self.tenancy.follow(state, programs.device):
-            state = fingerprint.snapshot_model(self._model)
 
         tape = self._shelf.find(state.digest, call)
+        if self.tenancy and self.tenancy.follow(state, programs.device, is_new=tape is None):
+            state = fingerprint.snapshot_model(self._model)
+            tape = self._shelf.find(state.digest, call)
         if isinstance(tape, Tape) and not share_a_tensor(state, call):
             try:
                 result = tape.replay(state.tensors, state.addresses, call.tensors)

@@ -11,7 +11,7 @@ from headrace.errors import DeviceError, HeadraceWarning
 from headrace.import_hook import after_import
 from headrace.sizes import format_bytes, parse_bytes
 
-__all__ = ["Status", "enable", "make_room", "status"]
+__all__ = ["Status", "enable", "is_enabled", "make_room", "status"]
 
 _is_awaiting_torch = False
 _is_installed = False
@@ -58,6 +58,10 @@ def status(device_index: int = 0) -> Status:
         host_bytes=_core.spill_host_bytes(),
         host_limit_bytes=_core.spill_host_limit(),
     )
+
+
+def is_enabled() -> bool:
+    return _is_installed
 
 
 def make_room(free_bytes: int, device_index: int = 0) -> None:

@@ -57,13 +57,21 @@ int64_t left_in_groups(const path& root, const GroupFiles& files) {
   return left;
 }
 
+// What `ulimit -d` leaves.
+int64_t left_in_process(const path& root) {
+  const std::optional<int64_t> limit = read_number(root / "proc/self/limits", "Max data size");
+  if (!limit) return kUnlimited;
+  return std::max<int64_t>(0, *limit - read_number(root / "proc/self/status", "VmData:").value_or(0) * 1024);
+}
+
 }  // namespace
 
 int64_t available_memory_bytes(const path& root, Swap swap) {
   const std::optional<int64_t> free_kib = read_number(root / "proc/meminfo", "MemAvailable:");
   const int64_t swap_kib = swap == Swap::kIncluded ? read_number(root / "proc/meminfo", "SwapFree:").value_or(0) : 0;
   const int64_t machine_bytes = free_kib ? (*free_kib + swap_kib) * 1024 : kUnlimited;
-  return std::min({machine_bytes, left_in_groups(root, kVersion1), left_in_groups(root, kVersion2)});
+  return std::min(
+      {machine_bytes, left_in_groups(root, kVersion1), left_in_groups(root, kVersion2), left_in_process(root)});
 }
 
 }  // namespace headrace

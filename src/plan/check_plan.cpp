@@ -18,6 +18,13 @@ class PlanChecker {
         if (operand) last_read_.at(operand->buffer) = i;
       }
     }
+    const auto read_until = [&](BufferId id, int64_t step) { last_read_[id] = std::max(last_read_.at(id), step); };
+    for (const Transfer& store : plan.stores) read_until(store.source, store.wait_step - 1);
+    for (const Transfer& fetch : plan.fetches) read_until(fetch.source, fetch.wait_step);
+    // A buffer that is fetched to have more written into it must last until then.
+    for (int64_t i = 0; !plan.stores.empty() && i < std::ssize(plan.steps); ++i) {
+      read_until(plan.steps[i].result.buffer, i);
+    }
     for (BufferId id = 0; id < std::ssize(plan.buffers); ++id) {
       const Buffer::Kind kind = plan.buffers[id].kind;
       if (kind == Buffer::Kind::kNumbers || kind == Buffer::Kind::kWeight || kind == Buffer::Kind::kInput) {
@@ -29,11 +36,14 @@ class PlanChecker {
 
   void run() {
     for (; now_ < std::ssize(plan_.steps); ++now_) {
+      std::erase_if(live_, [&](BufferId id) { return last_read_[id] < now_ && !plan_.buffers[id].in_arena(); });
+      check_stores();
       std::erase_if(live_, [&](BufferId id) { return last_read_[id] < now_; });
       check_fetches();
       check_step(plan_.steps[now_]);
     }
     expect(awaited_ == plan_.fetches.size(), "a fetch is out of order or never awaited");
+    expect(stores_awaited_ == plan_.stores.size(), "a store is out of order or never awaited");
     for (size_t id = 0; id < plan_.buffers.size(); ++id) {
       const Buffer& buffer = plan_.buffers[id];
       expect(buffer.kind != Buffer::Kind::kOutput || written_bytes_[id] == buffer.bytes, "an output is not filled");
@@ -50,19 +60,45 @@ class PlanChecker {
         now_, step, problem));
   }
 
-  // A target is taken from the start of its copy, and holds its weights only after the wait.
+  // A stored buffer is never written again, so what the host gets is all that it has held.
+  void check_stores() {
+    for (; stores_started_ < plan_.stores.size() && plan_.stores[stores_started_].start_step == now_;
+         ++stores_started_) {
+      const Transfer& store = plan_.stores[stores_started_];
+      const Buffer& source = plan_.buffers.at(store.source);
+      const Buffer& target = plan_.buffers.at(store.target);
+      expect(source.in_arena() && target.kind == Buffer::Kind::kHost && source.bytes == target.bytes,
+             "a store does not copy a buffer of the arena to the host");
+      expect(std::ranges::count(live_, store.source) == 1, "a store reads a buffer that is not alive");
+      expect(std::ranges::count(live_, store.target) == 0, "a store writes to a buffer that is in use");
+      stored_.push_back(store.source);
+      occupy(store.target);
+    }
+    for (; stores_awaited_ < stores_started_ && plan_.stores[stores_awaited_].wait_step == now_; ++stores_awaited_) {
+      const Transfer& store = plan_.stores[stores_awaited_];
+      written_bytes_[store.target] = written_bytes_[store.source];
+    }
+  }
+
+  // A target is taken from the start of its copy, and holds its contents only after the wait.
   void check_fetches() {
     for (; started_ < plan_.fetches.size() && plan_.fetches[started_].start_step == now_; ++started_) {
-      const Fetch& fetch = plan_.fetches[started_];
-      expect(plan_.buffers.at(fetch.source).kind == Buffer::Kind::kWeight &&
-                 plan_.buffers.at(fetch.target).kind == Buffer::Kind::kFetched,
-             "a fetch does not copy weights into the arena");
+      const Transfer& fetch = plan_.fetches[started_];
+      const Buffer& source = plan_.buffers.at(fetch.source);
+      const Buffer& target = plan_.buffers.at(fetch.target);
+      expect(source.kind == Buffer::Kind::kHost
+                 ? target.kind == Buffer::Kind::kScratch && source.bytes == target.bytes
+                 : source.kind == Buffer::Kind::kWeight && target.kind == Buffer::Kind::kFetched,
+             "a fetch does not copy weights or a stored buffer into the arena");
+      expect(written_bytes_[fetch.source] > 0, "a fetch starts before its store has been awaited");
       expect(last_read_[fetch.target] >= fetch.wait_step, "a fetch outlasts its buffer");
       occupy(fetch.target);
     }
     for (; awaited_ < started_ && plan_.fetches[awaited_].wait_step == now_; ++awaited_) {
-      const BufferId target = plan_.fetches[awaited_].target;
-      written_bytes_[target] = plan_.buffers[target].bytes;
+      const Transfer& fetch = plan_.fetches[awaited_];
+      const bool is_of_weights = plan_.buffers[fetch.source].kind == Buffer::Kind::kWeight;
+      expect(written_bytes_[fetch.target] == 0, "a fetch lands on what a step has written");
+      written_bytes_[fetch.target] = is_of_weights ? plan_.buffers[fetch.target].bytes : written_bytes_[fetch.source];
     }
   }
 
@@ -91,8 +127,10 @@ class PlanChecker {
     expect(infer_type(step.op, given) == result.layout.type(), "the result has the wrong type");
     expect(!writes_rows(step.op) || result.layout.has_rows(), "the result lacks rows");
     const Buffer& target = plan_.buffers[result.buffer];
-    expect(target.kind == Buffer::Kind::kScratch || target.kind == Buffer::Kind::kOutput, "it writes to an input");
-    if (target.in_arena() && std::ranges::count(live_, result.buffer) == 0) {
+    const bool is_ours = target.kind == Buffer::Kind::kScratch || target.kind == Buffer::Kind::kHost;
+    expect(is_ours || target.kind == Buffer::Kind::kOutput, "it writes to an input");
+    expect(std::ranges::count(stored_, result.buffer) == 0, "it writes to a buffer that has been stored");
+    if (is_ours && std::ranges::count(live_, result.buffer) == 0) {
       expect(written_bytes_[result.buffer] == 0, "it writes to a buffer that has died");
       occupy(result.buffer);
     }
@@ -115,11 +153,12 @@ class PlanChecker {
   void occupy(BufferId id) {
     const Buffer& buffer = plan_.buffers.at(id);
     expect(buffer.offset_bytes % kBufferAlignmentBytes == 0, "a buffer is misaligned");
-    expect(buffer.offset_bytes >= 0 && buffer.offset_bytes + buffer.bytes <= plan_.arena_bytes,
-           "a buffer runs past the arena");
+    const int64_t end_bytes = buffer.in_arena() ? plan_.arena_bytes : plan_.host_bytes;
+    expect(buffer.offset_bytes >= 0 && buffer.offset_bytes + buffer.bytes <= end_bytes, "a buffer runs past the arena");
     for (const BufferId other_id : live_) {
       const Buffer& other = plan_.buffers[other_id];
-      const bool apart = buffer.offset_bytes + buffer.bytes <= other.offset_bytes ||
+      const bool apart = buffer.in_arena() != other.in_arena() ||
+                         buffer.offset_bytes + buffer.bytes <= other.offset_bytes ||
                          other.offset_bytes + other.bytes <= buffer.offset_bytes;
       expect(apart || is_overwritten_in_place(other_id, id), "two live buffers overlap");
     }
@@ -129,6 +168,8 @@ class PlanChecker {
   bool is_overwritten_in_place(BufferId old_id, BufferId new_id) const {
     const Step& step = plan_.steps[now_];
     if (step.result.buffer != new_id || last_read_[old_id] != now_) return false;
+    const auto is_stored_next = [&](const Transfer& store) { return store.source == old_id; };
+    if (std::ranges::any_of(plan_.stores, is_stored_next)) return false;
     const auto address = [&](const View& view) { return plan_.buffers[view.buffer].offset_bytes + view.offset_bytes; };
     for (size_t i = 0; i < step.operands.size(); ++i) {
       const auto& operand = step.operands[i];
@@ -144,9 +185,10 @@ class PlanChecker {
   const Plan& plan_;
   std::vector<int64_t> last_read_;
   std::vector<int64_t> written_bytes_;
-  std::vector<BufferId> live_;
+  std::vector<BufferId> live_, stored_;
   int64_t now_ = 0;
-  size_t started_ = 0, awaited_ = 0;
+  size_t started_ = 0, awaited_ = 0;  // Of the fetches.
+  size_t stores_started_ = 0, stores_awaited_ = 0;
 };
 
 }  // namespace

@@ -1,29 +1,23 @@
 // Packs a plan's buffers into the arena.
 #include <algorithm>
-#include <limits>
 #include <numeric>
 
+#include "plan/packing.h"
 #include "plan/plan.h"
 
 namespace headrace {
 namespace {
 
-// A range of the arena, held from one step to another by one buffer or by several that overwrite each other.
-struct Slot {
-  int64_t bytes = 0;
-  int64_t first_step = std::numeric_limits<int64_t>::max();
-  int64_t last_step = -1;
-  int64_t offset_bytes = 0;
-};
-
-std::vector<Slot> one_slot_each(const Plan& plan) {
+// For the buffers in the arena, or for those on the host.
+std::vector<Slot> one_slot_each(const Plan& plan, bool on_host = false) {
   std::vector<Slot> slots(plan.buffers.size());
   const auto touch = [&](BufferId buffer, int64_t step) {
-    if (buffer == kNoBuffer || !plan.buffers[buffer].in_arena()) return;
+    if (buffer == kNoBuffer) return;
+    if (on_host ? plan.buffers[buffer].kind != Buffer::Kind::kHost : !plan.buffers[buffer].in_arena()) return;
     Slot& slot = slots[buffer];
     slot.bytes = round_up(plan.buffers[buffer].bytes, kBufferAlignmentBytes);
     slot.first_step = std::min(slot.first_step, step);
-    slot.last_step = step;
+    slot.last_step = std::max(slot.last_step, step);
   };
   // Numbers are uploaded before the first step, whether or not a step reads them.
   for (BufferId buffer = 0; buffer < std::ssize(plan.buffers); ++buffer) {
@@ -34,6 +28,16 @@ std::vector<Slot> one_slot_each(const Plan& plan) {
     for (const auto& operand : step.operands) touch(operand ? operand->buffer : kNoBuffer, i);
     touch(step.result.buffer, i);
     touch(step.scratch, i);
+  }
+  for (const Transfer& store : plan.stores) {
+    touch(store.source, store.wait_step - 1);
+    touch(store.target, store.start_step);
+    slots[store.source].is_stored = true;
+  }
+  for (const Transfer& fetch : plan.fetches) {
+    touch(fetch.source, fetch.wait_step);
+    touch(fetch.target, fetch.start_step);
+    slots[fetch.target].is_fetched = true;
   }
   return slots;
 }
@@ -62,32 +66,19 @@ std::vector<BufferId> work_in_place(const Plan& plan, std::vector<Slot>& slots) 
   std::iota(slot_of.begin(), slot_of.end(), 0);
   for (int64_t i = 0; i < std::ssize(plan.steps); ++i) {
     const Step& step = plan.steps[i];
-    if (!fills_scratch_buffer(plan, step.result)) continue;
+    if (!fills_scratch_buffer(plan, step.result) || slots[step.result.buffer].is_fetched) continue;
     for (const auto& operand : step.operands) {
       if (!operand || !fills_scratch_buffer(plan, *operand)) continue;
       Slot& slot = slots[slot_of[operand->buffer]];
-      if (slot.last_step != i || !can_overwrite(step, operand->buffer)) continue;
+      if (slot.last_step != i || slot.is_stored || !can_overwrite(step, operand->buffer)) continue;
       slot.last_step = slots[step.result.buffer].last_step;
+      slot.is_stored = slots[step.result.buffer].is_stored;
       slots[step.result.buffer] = {};
       slot_of[step.result.buffer] = slot_of[operand->buffer];
       break;
     }
   }
   return slot_of;
-}
-
-int64_t lowest_free_offset(const std::vector<Slot>& by_offset, const Slot& slot) {
-  int64_t offset_bytes = 0;
-  for (const Slot& other : by_offset) {
-    if (other.last_step < slot.first_step || slot.last_step < other.first_step) continue;
-    if (offset_bytes + slot.bytes <= other.offset_bytes) break;
-    offset_bytes = std::max(offset_bytes, other.offset_bytes + other.bytes);
-  }
-  return offset_bytes;
-}
-
-void insert_by_offset(std::vector<Slot>& by_offset, const Slot& slot) {
-  by_offset.insert(std::ranges::upper_bound(by_offset, slot.offset_bytes, {}, &Slot::offset_bytes), slot);
 }
 
 // Largest first, each at the lowest offset that is free for its whole life.
@@ -109,11 +100,27 @@ int64_t pack(std::vector<Slot>& slots) {
 
 }  // namespace
 
-void assign_offsets(Plan& plan) {
+void assign_offsets(Plan& plan, std::optional<int64_t> wanted_bytes) {
   std::vector<Slot> slots = one_slot_each(plan);
   const std::vector<BufferId> slot_of = work_in_place(plan, slots);
   plan.arena_bytes = pack(slots);
+  if (wanted_bytes) plan.arena_bytes = pack_tighter(slots, plan.arena_bytes, *wanted_bytes);
   for (size_t i = 0; i < plan.buffers.size(); ++i) plan.buffers[i].offset_bytes = slots[slot_of[i]].offset_bytes;
+}
+
+Slots slots_of(const Plan& plan) {
+  Slots result{one_slot_each(plan)};
+  result.slot_of = work_in_place(plan, result.slots);
+  for (size_t i = 0; i < plan.buffers.size(); ++i) result.slots[i].offset_bytes = plan.buffers[i].offset_bytes;
+  return result;
+}
+
+void assign_host_offsets(Plan& plan) {
+  std::vector<Slot> slots = one_slot_each(plan, true);
+  plan.host_bytes = pack(slots);
+  for (size_t i = 0; i < plan.buffers.size(); ++i) {
+    if (plan.buffers[i].kind == Buffer::Kind::kHost) plan.buffers[i].offset_bytes = slots[i].offset_bytes;
+  }
 }
 
 void schedule_fetches(Plan& plan, int64_t arena_bytes) {
@@ -125,7 +132,7 @@ void schedule_fetches(Plan& plan, int64_t arena_bytes) {
     if (slots[i].bytes > 0 && plan.buffers[i].kind != Buffer::Kind::kFetched) insert_by_offset(by_offset, slots[i]);
   }
   int64_t earliest = 0;
-  for (Fetch& fetch : plan.fetches) {
+  for (Transfer& fetch : plan.fetches) {
     Slot& slot = slots[fetch.target];
     for (int64_t latest = fetch.wait_step; earliest < latest;) {
       slot.first_step = std::midpoint(earliest, latest);

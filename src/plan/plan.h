@@ -17,6 +17,7 @@ struct Buffer {
     kScratch,  // In the arena, from the first step that touches it to the last.
     kNumbers,  // In the arena, filled before the first step, a slot for each Number.
     kFetched,  // In the arena, a copy of some weights, from the start of its fetch to its last read.
+    kHost,     // In the plan's host memory: a buffer between its store and its fetch, or one that kernels use there.
     kWeight,   // The caller's: a stable input.
     kInput,    // The caller's, and elsewhere on each call.
     kOutput,   // Likewise.
@@ -24,7 +25,7 @@ struct Buffer {
   Kind kind = Kind::kScratch;
   int64_t bytes = 0;
   int64_t index = 0;         // Of the input or output.
-  int64_t offset_bytes = 0;  // In the arena.
+  int64_t offset_bytes = 0;  // In the arena, or in the plan's host memory.
 
   bool in_arena() const { return kind == Kind::kScratch || kind == Kind::kNumbers || kind == Kind::kFetched; }
   bool moves_between_calls() const { return kind == Kind::kInput || kind == Kind::kOutput; }
@@ -43,10 +44,11 @@ struct Step {
   BufferId scratch = kNoBuffer;
 };
 
-// A copy of weights into the arena, which runs beside the kernels. Before a step, starts come first and then waits.
-struct Fetch {
+// A copy that runs beside the kernels: a fetch into the arena, or a store from it to the host. Before a step, stores
+// start, stores are awaited, fetches start and fetches are awaited, in that order.
+struct Transfer {
   BufferId source = kNoBuffer;
-  int64_t source_offset_bytes = 0;  // The copy also covers that weight's neighbours.
+  int64_t source_offset_bytes = 0;  // The copy fills its target, so that of a weight also covers its neighbours.
   BufferId target = kNoBuffer;
   int64_t start_step = 0;  // It starts when all the steps before this one have finished.
   int64_t wait_step = 0;   // This step, and those after it, wait for it.
@@ -55,11 +57,12 @@ struct Fetch {
 struct Plan {
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
-  std::vector<Fetch> fetches;  // In the order both of their starts and of their waits.
+  std::vector<Transfer> fetches, stores;  // Each in the order both of their starts and of their waits.
   std::vector<DType> number_dtypes;
   int64_t input_count = 0;
   int64_t output_count = 0;
   int64_t arena_bytes = 0;
+  int64_t host_bytes = 0;
   // Launching costs enough, next to the kernels, for a recording to pay.
   bool worth_recording = false;
 };
@@ -70,7 +73,8 @@ Plan make_plan(const Graph& graph, const Capabilities& capabilities);
 // Gives a step working memory of its own.
 void add_scratch(Plan& plan, size_t step, int64_t bytes);
 // Gives every buffer in the arena an offset, reusing memory and working in place, and sets arena_bytes.
-void assign_offsets(Plan& plan);
+// If that comes out larger than `wanted_bytes`, it tries much harder.
+void assign_offsets(Plan& plan, std::optional<int64_t> wanted_bytes = {});
 // Puts the targets of fetches in the gaps between the other buffers, and starts each fetch as early as an arena of
 // `arena_bytes` allows. The arena grows past that only for one that fits nowhere.
 void schedule_fetches(Plan& plan, int64_t arena_bytes);

@@ -1,6 +1,7 @@
 #include "plan/step_times.h"
 
 #include <algorithm>
+#include <array>
 
 namespace headrace {
 namespace {
@@ -24,6 +25,15 @@ int64_t multiply_adds(const Step& step) {
   return 0;
 }
 
+int64_t bytes_used_on_host(const Plan& plan, const Step& step) {
+  const auto bytes = [&](const View& view) {
+    return plan.buffers[view.buffer].kind == Buffer::Kind::kHost ? view.layout.type().bytes() : 0;
+  };
+  int64_t total = bytes(step.result);
+  for (const auto& operand : step.operands) total += operand ? bytes(*operand) : 0;
+  return total;
+}
+
 }  // namespace
 
 std::vector<double> estimate_start_times(const Plan& plan) {
@@ -37,19 +47,27 @@ std::vector<double> estimate_start_times(const Plan& plan) {
   return times;
 }
 
+double estimate_link_seconds(int64_t bytes) { return static_cast<double>(bytes) / kLinkBytesPerSecond; }
+
 double estimate_seconds(const Plan& plan, std::span<const double> start_times) {
-  std::vector<double> arrivals;
-  size_t awaited = 0;
+  struct Lane {
+    std::span<const Transfer> transfers;
+    std::vector<double> arrivals;
+    size_t awaited = 0;
+  };
+  std::array<Lane, 2> lanes{{{plan.stores}, {plan.fetches}}};
   double stalled = 0;
   for (int64_t step = 0; step < std::ssize(plan.steps); ++step) {
-    while (arrivals.size() < plan.fetches.size() && plan.fetches[arrivals.size()].start_step == step) {
-      const double start = std::max(start_times[step] + stalled, arrivals.empty() ? 0 : arrivals.back());
-      const int64_t bytes = plan.buffers[plan.fetches[arrivals.size()].target].bytes;
-      arrivals.push_back(start + static_cast<double>(bytes) / kLinkBytesPerSecond);
+    for (auto& [transfers, arrivals, awaited] : lanes) {
+      while (arrivals.size() < transfers.size() && transfers[arrivals.size()].start_step == step) {
+        const double start = std::max(start_times[step] + stalled, arrivals.empty() ? 0 : arrivals.back());
+        arrivals.push_back(start + estimate_link_seconds(plan.buffers[transfers[arrivals.size()].target].bytes));
+      }
+      for (; awaited < arrivals.size() && transfers[awaited].wait_step == step; ++awaited) {
+        stalled = std::max(stalled, arrivals[awaited] - start_times[step]);
+      }
     }
-    for (; awaited < arrivals.size() && plan.fetches[awaited].wait_step == step; ++awaited) {
-      stalled = std::max(stalled, arrivals[awaited] - start_times[step]);
-    }
+    stalled += estimate_link_seconds(bytes_used_on_host(plan, plan.steps[step]));
   }
   return start_times.back() + stalled;
 }

@@ -51,12 +51,13 @@ std::vector<BlockUse> find_uses(const Plan& plan, std::span<const WeightBlock> b
 
 class StreamPlanner {
  public:
-  StreamPlanner(const Plan& plan, std::span<const WeightBlock> blocks)
+  StreamPlanner(const Plan& plan, std::span<const WeightBlock> blocks, bool blocks_move)
       : plan_(plan), blocks_(blocks), uses_(find_uses(plan, blocks)), start_times_(estimate_start_times(plan)) {
     for (const BlockUse& use : uses_) {
       weight_bytes_ += use.bytes;
       if (!use.only_looked_up) largest_bytes_ = std::max(largest_bytes_, use.bytes);
     }
+    least_host_bytes_ = blocks_move ? 0 : weight_bytes_;
   }
 
   // A larger arena lets copies start earlier, but leaves more to be copied.
@@ -82,7 +83,8 @@ class StreamPlanner {
   };
 
   StreamedPlan fit(int64_t room_bytes, int64_t extra_arena_bytes) const {
-    int64_t host_bytes = plan_.arena_bytes + extra_arena_bytes + weight_bytes_ - room_bytes;
+    int64_t host_bytes =
+        std::max(least_host_bytes_, plan_.arena_bytes + extra_arena_bytes + weight_bytes_ - room_bytes);
     while (true) {
       const Choice choice = choose(host_bytes);
       StreamedPlan streamed = build(choice, extra_arena_bytes);
@@ -173,19 +175,14 @@ class StreamPlanner {
     return streamed;
   }
 
-  // One copy covers all that the plan reads of the block, and keeps each weight's alignment.
   void add_fetch(Plan& plan, const BlockUse& use, std::vector<WeightBlock::Member>& copy_of) const {
-    const auto& members = blocks_[use.block].members;
-    const WeightBlock::Member first = std::ranges::min(members, {}, &WeightBlock::Member::offset_bytes);
-    const int64_t begin = first.offset_bytes - first.offset_bytes % kBufferAlignmentBytes;
+    const BlockCopy copy = copy_of_block(plan, blocks_[use.block]);
     const auto target = static_cast<BufferId>(plan.buffers.size());
-    int64_t end = 0;
-    for (const WeightBlock::Member& member : members) {
-      end = std::max(end, member.offset_bytes + plan.buffers[member.buffer].bytes);
-      copy_of[member.buffer] = {target, member.offset_bytes - begin};
+    for (const WeightBlock::Member& member : blocks_[use.block].members) {
+      copy_of[member.buffer] = {target, member.offset_bytes - copy.begin_bytes};
     }
-    plan.buffers.push_back({Buffer::Kind::kFetched, end - begin});
-    plan.fetches.push_back({first.buffer, begin - first.offset_bytes, target, use.first_step, use.first_step});
+    plan.buffers.push_back({Buffer::Kind::kFetched, copy.bytes});
+    plan.fetches.push_back({copy.source, copy.source_offset_bytes, target, use.first_step, use.first_step});
   }
 
   const Plan& plan_;
@@ -194,12 +191,24 @@ class StreamPlanner {
   std::vector<double> start_times_;
   int64_t weight_bytes_ = 0;
   int64_t largest_bytes_ = 0;
+  int64_t least_host_bytes_ = 0;
 };
 
 }  // namespace
 
-StreamedPlan plan_streaming(const Plan& plan, std::span<const WeightBlock> blocks, int64_t room_bytes) {
-  return StreamPlanner(plan, blocks).quickest(room_bytes);
+BlockCopy copy_of_block(const Plan& plan, const WeightBlock& block) {
+  const WeightBlock::Member first = std::ranges::min(block.members, {}, &WeightBlock::Member::offset_bytes);
+  const int64_t begin = first.offset_bytes - first.offset_bytes % kBufferAlignmentBytes;
+  int64_t end = 0;
+  for (const WeightBlock::Member& member : block.members) {
+    end = std::max(end, member.offset_bytes + plan.buffers[member.buffer].bytes);
+  }
+  return {first.buffer, begin - first.offset_bytes, begin, end - begin};
+}
+
+StreamedPlan plan_streaming(const Plan& plan, std::span<const WeightBlock> blocks, int64_t room_bytes,
+                            bool blocks_move) {
+  return StreamPlanner(plan, blocks, blocks_move).quickest(room_bytes);
 }
 
 }  // namespace headrace

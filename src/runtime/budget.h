@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <limits>
 #include <map>
 
 #include "runtime/device.h"
@@ -25,6 +26,8 @@ struct Block {
   bool has_host_memory = false;
   const Tenant* tenant = nullptr;  // Only to be compared.
   int64_t last_use = 0;
+
+  void move_to(Place new_place);
 };
 
 using Blocks = std::vector<std::shared_ptr<Block>>;
@@ -42,14 +45,33 @@ struct WeightUsage {
   int64_t pinned_bytes = 0;  // Also counts what is kept on the host for blocks that are now on the device.
 };
 
+// Where plans keep activations on the host. Those of a budget share one, which lives as long as any of them.
+struct HostArena {
+  std::unique_ptr<Pages> pages;
+  int64_t bytes = 0;
+};
+
+// What may still be pinned. Pinned memory cannot be reclaimed, so taking the last would get the process killed.
+int64_t spare_host_bytes(const Pager& pager, int64_t freed_bytes = 0);
+
+// What a run needs.
+struct Needs {
+  Blocks resident;
+  int64_t arena_bytes = 0;
+  int64_t host_bytes = 0;
+};
+
 class Budget : public std::enable_shared_from_this<Budget> {
  public:
+  // Leaves what is free as the only limit.
+  static constexpr int64_t kNoLimit = std::numeric_limits<int64_t>::max() / 4;
+
   Budget(std::shared_ptr<Device> device, int64_t limit_bytes) : device_(std::move(device)), limit_bytes_(limit_bytes) {}
 
   const std::shared_ptr<Device>& device() const { return device_; }
   std::shared_ptr<Tenant> add_tenant();
 
-  // Groups neighbours among weights of these sizes. Empty if the device cannot move weights, or they are very small.
+  // Groups neighbours among weights of these sizes. Empty on the CPU, or if they are very small.
   std::vector<BlockLayout> lay_out(std::span<const int64_t> weight_bytes) const;
   // Throws OutOfMemoryError unless device and host together can take new blocks of `bytes` in all, when filling them
   // frees `freed_host_bytes`.
@@ -58,24 +80,35 @@ class Budget : public std::enable_shared_from_this<Budget> {
   std::shared_ptr<Block> allocate(const Tenant& tenant, int64_t bytes);
   // Null if the address is in no block.
   std::shared_ptr<Block> find(const void* address) const;
+  // Those on the device that could leave it.
+  Blocks movable_blocks() const;
   // Of one tenant, or of all.
   WeightUsage usage(const Tenant* tenant = nullptr) const;
 
   // For the arena and blocks, in a run whose inputs and outputs take `argument_bytes`. It is less than the limit allows
   // if other programs have taken the memory.
   int64_t room_bytes(int64_t argument_bytes) const;
+  // Whether that is so now.
+  bool is_short_of_memory() const;
   // Such a run can start with nothing moved.
-  bool is_ready(const Blocks& resident, int64_t arena_bytes, int64_t argument_bytes) const;
-  // Brings `resident` to the device and leaves space for the arena, all within `room_bytes`. The arena's idle part goes
-  // first, then idle models, then the tenant's other blocks.
-  void make_room(const Tenant& tenant, const Blocks& resident, int64_t arena_bytes, int64_t room_bytes);
+  bool is_ready(const Needs& needs, int64_t argument_bytes) const;
+  // Brings blocks to the device, leaves space for the arena, all within `room_bytes`, and grows the host arena. The
+  // arena's idle part goes first, then idle models, then the tenant's other blocks.
+  void make_room(const Tenant& tenant, const Needs& needs, int64_t room_bytes);
+  std::shared_ptr<HostArena> host_arena();
+  int64_t host_arena_bytes() const;
+  // Frees the host arena, and what is kept for blocks that are on the device. False if there was none.
+  bool drop_idle_host_memory();
   void note_use(const Blocks& blocks);
   // Throws OutOfMemoryError for a run whose arena and blocks take `needed_bytes`, which is more than its room.
   [[noreturn]] void refuse(int64_t needed_bytes, int64_t argument_bytes) const;
 
  private:
   Blocks living_blocks() const;
+  int64_t loose_bytes() const;
+  // With the blocks on a device whose pages cannot move.
   int64_t fixed_bytes() const;
+  int64_t possible_bytes() const;
   int64_t allowed_bytes(int64_t limit_bytes, int64_t argument_bytes) const;
   int64_t least_limit_bytes(int64_t needed_bytes, int64_t argument_bytes) const;
   void require_host(int64_t bytes, int64_t freed_bytes = 0) const;
@@ -85,7 +118,7 @@ class Budget : public std::enable_shared_from_this<Budget> {
   // The device's mutex guards the rest.
   std::vector<std::weak_ptr<Tenant>> tenants_;
   std::map<const std::byte*, std::weak_ptr<Block>> blocks_;
-  int64_t clock_ = 0;
+  std::weak_ptr<HostArena> host_arena_;
 };
 
 }  // namespace headrace

@@ -8,7 +8,8 @@
 
 #include "core/error.h"
 #include "passes/passes.h"
-#include "runtime/fetcher.h"
+#include "plan/offload.h"
+#include "runtime/courier.h"
 #include "runtime/residency.h"
 #include "split/split.h"
 
@@ -38,19 +39,25 @@ std::string describe_operands(const Step& step) {
 }  // namespace
 
 Executable::Executable(std::shared_ptr<Device> device, Graph graph, std::optional<int64_t> arena_limit_bytes,
-                       Weights weights)
+                       OnHost on_host)
     : device_(std::move(device)), arena_limit_bytes_(arena_limit_bytes) {
   Capabilities capabilities = device_->backend().capabilities();
-  if (weights == Weights::kStreamed) {
+  if (on_host != OnHost::kNothing) {
     capabilities.max_grouped_linears = std::min(capabilities.max_grouped_linears, kMostStreamedLinears);
   }
   graph = run_passes(std::move(graph), capabilities);
   prepare(graph);
-  if (arena_limit_bytes && plan_->arena_bytes > *arena_limit_bytes) {
-    const SplitGraph split = split_to_fit(graph, plan_->arena_bytes, *arena_limit_bytes, [&](const Graph& candidate) {
-      prepare(candidate);
-      return plan_->arena_bytes;
-    });
+  const auto needed_bytes = [&] {
+    return on_host == OnHost::kActivationsToo ? plan_offload(*plan_, {}, 0).device_bytes : plan_->arena_bytes;
+  };
+  if (arena_limit_bytes && needed_bytes() > *arena_limit_bytes) {
+    const SplitGraph split = split_to_fit(
+        graph, needed_bytes(), *arena_limit_bytes,
+        [&](const Graph& candidate) {
+          prepare(candidate);
+          return needed_bytes();
+        },
+        on_host == OnHost::kActivationsToo ? Stored::kOnHost : Stored::kOnDevice);
     prepare(split.graph);
     split_ops_ = split.split_ops;
   }
@@ -97,12 +104,18 @@ void Executable::release() {
   claimed_bytes_.reset();
 }
 
-void Executable::keep_within(std::shared_ptr<Tenant> tenant) {
-  residency_ = std::make_unique<Residency>(std::move(tenant), *plan_);
+void Executable::keep_within(std::unique_ptr<Residency> residency) {
+  residency_ = std::move(residency);
   arena_limit_bytes_.reset();
 }
 
+bool Executable::is_outgrown() const {
+  return (split_ops_ > 0 || streamed_bytes_ > 0 || stored_bytes_ > 0) && residency_ && residency_->has_much_more_room();
+}
+
 int64_t Executable::held_bytes() const { return residency_ ? residency_->held_bytes() : arena_bytes(); }
+
+int64_t Executable::host_bytes() const { return plan_->host_bytes; }
 
 int64_t Executable::arena_bytes() const { return plan_->arena_bytes; }
 
@@ -117,14 +130,18 @@ void Executable::cut_segments() {
   const auto moves = [&](const std::optional<View>& view) {
     return view && plan_->buffers[view->buffer].moves_between_calls();
   };
-  std::vector<bool> meets_fetch(plan_->steps.size());
-  for (const Fetch& fetch : plan_->fetches) meets_fetch[fetch.start_step] = meets_fetch[fetch.wait_step] = true;
+  std::vector<bool> meets_transfer(plan_->steps.size());
+  for (const auto* transfers : {&plan_->fetches, &plan_->stores}) {
+    for (const Transfer& transfer : *transfers) {
+      meets_transfer[transfer.start_step] = meets_transfer[transfer.wait_step] = true;
+    }
+  }
   segments_.clear();
   for (size_t i = 0; i < plan_->steps.size(); ++i) {
     const Step& step = plan_->steps[i];
     const bool recordable = plan_->worth_recording && !plan_->buffers[step.result.buffer].moves_between_calls() &&
                             std::ranges::none_of(step.operands, moves);
-    if (segments_.empty() || segments_.back().recordable != recordable || meets_fetch[i])
+    if (segments_.empty() || segments_.back().recordable != recordable || meets_transfer[i])
       segments_.push_back({i, i, recordable, nullptr});
     ++segments_.back().end;
   }
@@ -136,6 +153,7 @@ void Executable::settle(const RunArguments& arguments) {
   if (residency_->streamed() == streamed_) return;
   streamed_ = residency_->streamed();
   streamed_bytes_ = streamed_->streamed_bytes;
+  stored_bytes_ = streamed_->stored_bytes;
   *plan_ = streamed_->plan;
   cut_segments();
   addresses_.resize(plan_->buffers.size());
@@ -168,6 +186,8 @@ void Executable::bind(const RunArguments& arguments) {
     std::byte* address = nullptr;
     if (buffer.in_arena()) {
       address = arena + buffer.offset_bytes;
+    } else if (buffer.kind == Buffer::Kind::kHost) {
+      address = residency_->host_base() + buffer.offset_bytes;
     } else if (buffer.kind == Buffer::Kind::kOutput) {
       address = static_cast<std::byte*>(arguments.outputs[buffer.index]);
     } else {
@@ -227,10 +247,10 @@ bool Executable::run_segment(Segment& segment, const RunArguments& arguments) {
 }
 
 void Executable::run_segments(const RunArguments& arguments) {
-  Fetcher fetcher(*plan_, addresses_, device_->pager(), arguments.queue);
+  Courier courier(*plan_, addresses_, device_->pager(), arguments.queue);
   bool replayed = false;
   for (Segment& segment : segments_) {
-    fetcher.reach(segment.begin);
+    courier.reach(segment.begin);
     replayed = run_segment(segment, arguments) || replayed;
   }
   ++runs_at_these_addresses_;
@@ -260,9 +280,9 @@ std::vector<StepTime> Executable::profile(const RunArguments& arguments, int rep
   Backend& backend = device_->backend();
   std::vector<StepTime> times;
   with_device(arguments, [&] {
-    Fetcher fetcher(*plan_, addresses_, device_->pager(), arguments.queue);
+    Courier courier(*plan_, addresses_, device_->pager(), arguments.queue);
     for (size_t step = 0; step < kernels_.size(); ++step) {
-      fetcher.reach(step);
+      courier.reach(step);
       const auto launch_all = [&](Queue queue) {
         for (int i = 0; i < repeats; ++i) launch(step, queue);
       };

@@ -11,7 +11,6 @@ namespace headrace {
 
 struct Plan;
 struct StreamedPlan;
-struct Tenant;
 class Residency;
 
 using Scalar = std::variant<int64_t, double>;
@@ -33,21 +32,23 @@ struct StepTime {
   double seconds = 0;
 };
 
-// A step needs all its weights at once, so a plan that will stream them groups fewer in one.
-enum class Weights : uint8_t { kResident, kStreamed };
+// What may wait on the host. A step needs all its weights at once, so a plan that will stream them groups fewer in one.
+enum class OnHost : uint8_t { kNothing, kWeights, kActivationsToo };
 
 class Executable {
  public:
   // Splits ops as far as it must to stay within the limit. If no split does, arena_bytes() is the least limit that
   // would do, and a run throws OutOfMemoryError before any work.
   Executable(std::shared_ptr<Device> device, Graph graph, std::optional<int64_t> arena_limit_bytes = {},
-             Weights weights = Weights::kResident);
+             OnHost on_host = OnHost::kNothing);
   ~Executable();
   Executable(const Executable&) = delete;
   Executable& operator=(const Executable&) = delete;
 
-  // From now on the tenant's budget, in place of the limit, makes room for each run or refuses it.
-  void keep_within(std::shared_ptr<Tenant> tenant);
+  // From now on a budget, in place of the limit, makes room for each run or refuses it.
+  void keep_within(std::unique_ptr<Residency> residency);
+  // It gave way to memory that was short, and there is now so much more that a new one would be quicker.
+  bool is_outgrown() const;
 
   // Queues the work. Safe to call from several threads; runs on one device take turns.
   void run(const RunArguments& arguments);
@@ -62,15 +63,19 @@ class Executable {
   int64_t arena_bytes() const;
   // How many ops are computed strip by strip to keep the limit.
   int64_t split_ops() const { return split_ops_; }
-  // What the last run held against its budget, and what it fetched from the host.
+  // What the last run held against its budget, the weights that it fetched from the host, and the
+  // activations that it wrote there.
   int64_t held_bytes() const;
   int64_t streamed_bytes() const { return streamed_bytes_; }
+  int64_t stored_bytes() const { return stored_bytes_; }
+  // The host memory that those take.
+  int64_t host_bytes() const;
   // How many runs have replayed a recording.
   int64_t replays() const { return replays_; }
   const Plan& plan() const { return *plan_; }
 
  private:
-  // Consecutive steps that are either all launched one by one or recorded together. Fetches start, and are
+  // Consecutive steps that are either all launched one by one or recorded together. Transfers start, and are
   // awaited, only between segments.
   struct Segment {
     size_t begin = 0, end = 0;
@@ -100,7 +105,7 @@ class Executable {
   std::vector<std::byte*> addresses_;  // Of each buffer, in the current run.
   std::unique_ptr<Residency> residency_;
   std::shared_ptr<const StreamedPlan> streamed_;  // What `plan_` was last set from.
-  int64_t streamed_bytes_ = 0;
+  int64_t streamed_bytes_ = 0, stored_bytes_ = 0;
   std::optional<int64_t> claimed_bytes_;
   bool checks_indices_ = false;
   int64_t runs_at_these_addresses_ = 0;

@@ -1,89 +1,116 @@
 #include "runtime/fitting.h"
 
 #include <algorithm>
+#include <set>
 
-#include "plan/plan.h"
+#include "plan/step_times.h"
+#include "runtime/residency.h"
 
 namespace headrace {
 namespace {
 
 // Weights that leave less than a quarter of the room are streamed, which costs less than strips that thin.
 constexpr int64_t kRoomPerLeastArenaByte = 4;
-// Blocks also hold padding, and some weights that the graph does not read.
-constexpr int64_t kWeightBytesPerUnreadByte = 8;
 
-struct GivenBytes {
-  int64_t weights = 0;
-  int64_t arguments = 0;  // The other inputs, and the results.
-};
-
-GivenBytes given_bytes(const Graph& graph) {
-  GivenBytes bytes;
-  for (Value value = 0; value < graph.size(); ++value) {
-    if (const auto* input = graph[value].as<Input>()) {
-      (input->stable ? bytes.weights : bytes.arguments) += input->layout.span_bytes();
+class Fitter {
+ public:
+  Fitter(const std::shared_ptr<Tenant>& tenant, const Graph& graph, std::span<const void* const> inputs)
+      : tenant_(tenant), budget_(*tenant->budget), graph_(graph), inputs_(inputs) {
+    const Pager* pager = budget_.device()->pager();
+    std::set<std::shared_ptr<Block>> blocks;
+    for (Value value = 0; value < graph.size(); ++value) {
+      const auto* input = graph[value].as<Input>();
+      if (input == nullptr) continue;
+      if (!input->stable) {
+        argument_bytes_ += input->layout.span_bytes();
+      } else if (const auto block = budget_.find(inputs[input->index]); block && blocks.insert(block).second) {
+        block_bytes_ += pager->moves_pages() || block->place == Place::kHost ? block->bytes : 0;
+      }
     }
+    for (const Output& output : graph.outputs()) argument_bytes_ += graph.type(output.value).bytes();
+    room_bytes_ = budget_.room_bytes(argument_bytes_);
   }
-  for (const Output& output : graph.outputs()) bytes.arguments += graph.type(output.value).bytes();
-  return bytes;
-}
 
-// The arena, and the most weights that are at once between their first use and their last.
-int64_t least_streamed_bytes(const Plan& plan) {
-  std::vector<int64_t> reads_left(plan.buffers.size());
-  const auto for_each_weight = [&](const Step& step, const auto& visit) {
-    for (const auto& view : step.operands) {
-      if (view && plan.buffers[view->buffer].kind == Buffer::Kind::kWeight) visit(view->buffer);
+  std::unique_ptr<Executable> fit() && {
+    const Pager* pager = budget_.device()->pager();
+    int64_t arena_limit_bytes = room_bytes_ - block_bytes_;
+    Candidate split;
+    if (block_bytes_ == 0 || (arena_limit_bytes >= room_bytes_ / kRoomPerLeastArenaByte && pager->moves_pages())) {
+      split = make(arena_limit_bytes, OnHost::kNothing);
+      if (split.executable->arena_bytes() <= arena_limit_bytes && offer(split, OnHost::kWeights)) return finish();
+    } else {
+      arena_limit_bytes = room_bytes_ / 2;
     }
+    if (pager == nullptr) budget_.refuse(split.executable->arena_bytes(), argument_bytes_);
+
+    // Each strip reads the same weights again, so a split can hold more in weights than it saves in working memory.
+    Candidate whole = make(std::nullopt, OnHost::kWeights);
+    if (!split.executable && whole.executable->arena_bytes() > arena_limit_bytes) {
+      split = make(arena_limit_bytes, OnHost::kWeights);
+    }
+    if (split.executable && split.executable->split_ops() == 0) split = {};
+    for (const OnHost on_host : {OnHost::kWeights, OnHost::kActivationsToo}) {
+      const bool whole_fits = offer(whole, on_host);
+      if ((split.executable && offer(split, on_host)) || whole_fits) return finish();
+    }
+
+    // Some step's own operands are too large. The last attempt does not depend on the room, so that a budget that a
+    // refusal names is sure to do.
+    for (const int64_t limit_bytes : {room_bytes_ / 2, int64_t{0}}) {
+      split = make(limit_bytes, OnHost::kActivationsToo);
+      if (offer(split, OnHost::kActivationsToo)) return finish();
+    }
+    budget_.refuse(least_bytes_, argument_bytes_);
+  }
+
+ private:
+  struct Candidate {
+    std::unique_ptr<Executable> executable;
+    std::unique_ptr<Residency> residency;
   };
-  for (const Step& step : plan.steps) for_each_weight(step, [&](BufferId id) { ++reads_left[id]; });
-  const std::vector<int64_t> reads = reads_left;
-  int64_t held_bytes = 0;
-  int64_t most_bytes = 0;
-  for (const Step& step : plan.steps) {
-    for_each_weight(step,
-                    [&](BufferId id) { held_bytes += reads_left[id]-- == reads[id] ? plan.buffers[id].bytes : 0; });
-    most_bytes = std::max(most_bytes, held_bytes);
-    for_each_weight(step, [&](BufferId id) {
-      if (reads_left[id] != 0) return;
-      held_bytes -= plan.buffers[id].bytes;
-      reads_left[id] = -1;
-    });
-  }
-  return plan.arena_bytes + most_bytes;
-}
 
-// Each strip reads the same weights again, so a split can hold more in weights than it saves in working memory.
-std::unique_ptr<Executable> make_streamed(const Budget& budget, const Graph& graph, int64_t arena_limit_bytes) {
-  auto split = std::make_unique<Executable>(budget.device(), graph, arena_limit_bytes, Weights::kStreamed);
-  if (split->split_ops() == 0) return split;
-  auto whole = std::make_unique<Executable>(budget.device(), graph, std::nullopt, Weights::kStreamed);
-  return least_streamed_bytes(split->plan()) < least_streamed_bytes(whole->plan()) ? std::move(split)
-                                                                                   : std::move(whole);
-}
+  Candidate make(std::optional<int64_t> arena_limit_bytes, OnHost on_host) const {
+    return {std::make_unique<Executable>(budget_.device(), graph_, arena_limit_bytes, on_host)};
+  }
+
+  // True if it fits. The quickest that does is taken.
+  bool offer(Candidate& candidate, OnHost on_host) {
+    candidate.residency = std::make_unique<Residency>(tenant_, candidate.executable->plan(), on_host);
+    const StreamedPlan& streamed = candidate.residency->plan_for(inputs_, room_bytes_);
+    if (candidate.executable->split_ops() == 0 || on_host == OnHost::kActivationsToo) {
+      least_bytes_ = std::min(least_bytes_, streamed.device_bytes);
+    }
+    if (streamed.device_bytes > room_bytes_) return false;
+    const double seconds = estimate_seconds(streamed.plan, estimate_start_times(streamed.plan));
+    if (!best_.executable || seconds < best_seconds_) {
+      best_ = std::move(candidate);
+      best_seconds_ = seconds;
+    }
+    return true;
+  }
+
+  std::unique_ptr<Executable> finish() {
+    best_.executable->keep_within(std::move(best_.residency));
+    return std::move(best_.executable);
+  }
+
+  const std::shared_ptr<Tenant>& tenant_;
+  const Budget& budget_;
+  const Graph& graph_;
+  std::span<const void* const> inputs_;
+  int64_t argument_bytes_ = 0;  // The inputs that are not weights, and the results.
+  int64_t block_bytes_ = 0;
+  int64_t room_bytes_ = 0;
+  int64_t least_bytes_ = Budget::kNoLimit;
+  Candidate best_;
+  double best_seconds_ = 0;
+};
 
 }  // namespace
 
-std::unique_ptr<Executable> fit_to_budget(const std::shared_ptr<Tenant>& tenant, const Graph& graph) {
-  const Budget& budget = *tenant->budget;
-  const GivenBytes given = given_bytes(graph);
-  const WeightUsage usage = budget.usage(tenant.get());
-  const int64_t block_bytes = std::min(usage.device_bytes + usage.host_bytes - tenant->fixed_bytes,
-                                       given.weights + given.weights / kWeightBytesPerUnreadByte);
-  const int64_t room_bytes = budget.room_bytes(given.arguments);
-
-  std::unique_ptr<Executable> executable;
-  int64_t arena_limit_bytes = room_bytes - block_bytes;
-  if (block_bytes == 0 || arena_limit_bytes >= room_bytes / kRoomPerLeastArenaByte) {
-    executable = std::make_unique<Executable>(budget.device(), graph, arena_limit_bytes);
-  } else {
-    arena_limit_bytes = room_bytes / 2;
-  }
-  if (block_bytes > 0 && (!executable || executable->arena_bytes() > arena_limit_bytes)) {
-    executable = make_streamed(budget, graph, arena_limit_bytes);
-  }
-  executable->keep_within(tenant);
-  return executable;
+std::unique_ptr<Executable> fit_to_budget(const std::shared_ptr<Tenant>& tenant, const Graph& graph,
+                                          std::span<const void* const> inputs) {
+  return Fitter(tenant, graph, inputs).fit();
 }
 
 }  // namespace headrace

@@ -1,4 +1,5 @@
-// Decides how a graph gives way to a budget: not at all, by splitting ops, or by streaming weights as well.
+// Decides how a graph gives way to a budget: not at all, by splitting ops, by streaming weights as well, or at last by
+// keeping activations on the host.
 #pragma once
 
 #include "runtime/budget.h"
@@ -6,7 +7,8 @@
 
 namespace headrace {
 
-// Never throws for the budget: if nothing fits, a run is refused, with the least that would do.
-std::unique_ptr<Executable> fit_to_budget(const std::shared_ptr<Tenant>& tenant, const Graph& graph);
+// For a run on inputs like these. If nothing fits, throws OutOfMemoryError with the least that would do.
+std::unique_ptr<Executable> fit_to_budget(const std::shared_ptr<Tenant>& tenant, const Graph& graph,
+                                          std::span<const void* const> inputs);
 
 }  // namespace headrace

@@ -36,11 +36,14 @@ Address Allocator::allocate(int64_t bytes, Stream stream) {
   const HeapKey key{pool_of(stream), stream, bytes <= kLargestSmallBytes ? SizeClass::kSmall : SizeClass::kLarge};
   Heap& heap = heaps_[key];
   const int64_t block_bytes = rounded_up(bytes, kAlignmentBytes);
-  // Waiting for other streams to let go of their blocks is quicker than spilling.
-  const bool can_free_more = !waiting_blocks_.empty() && captures_.empty();
-  std::optional<Range> range = can_free_more ? place(heap, block_bytes, key.size_class, Fallback::kNone) : std::nullopt;
+  std::optional<Range> range = place(heap, block_bytes, key.size_class, Fallback::kNone);
   if (!range) {
+    // Waiting for other streams to let go of their blocks is quicker than spilling.
     finish_waiting_blocks();
+    // Once tensors have spilled, others' memory is left alone: they would only spill more to get it back.
+    if (captures_.empty() && statistics_.spilled_bytes.all.current == 0) {
+      listeners_.on_card_full(block_bytes + PageTable::kHeadroomBytes);
+    }
     range = place(heap, block_bytes, key.size_class, Fallback::kHost);
   }
   if (!range) refuse(bytes);

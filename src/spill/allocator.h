@@ -28,6 +28,8 @@ struct Listeners {
   // Blocks are on the host, and move_back is due. Called at most once in each kCalmTime.
   std::function<void()> on_move_due = [] {};
   std::function<Time()> now = std::chrono::steady_clock::now;
+  // The first block is about to spill, unless so many bytes of the card become free.
+  std::function<void(int64_t)> on_card_full = [](int64_t) {};
 };
 
 class Allocator {

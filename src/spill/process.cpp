@@ -18,6 +18,7 @@ constexpr int kMostDevices = 128;  // PyTorch's device index is a signed byte.
 struct Process {
   HostBudget host{[] { return available_memory_bytes("/", Swap::kExcluded); }};
   Listeners listeners;
+  Relief relief = [](int, int64_t) noexcept { return false; };
   std::array<std::atomic<Allocator*>, kMostDevices> allocators{};
   std::mutex opening;
   std::atomic_flag has_spilled;
@@ -49,6 +50,7 @@ Allocator& allocator_of(int device_index) {
   if (allocator == nullptr) {
     Listeners listeners = process().listeners;
     listeners.on_spill = [device_index] { announce_spill(device_index); };
+    listeners.on_card_full = [device_index](int64_t bytes) { process().relief(device_index, bytes); };
     allocator = new Allocator(device_index, *open_cuda_driver(device_index).release(), host_budget(), listeners);
   }
   return *allocator;
@@ -63,6 +65,8 @@ std::vector<Allocator*> allocators_in_use() {
   }
   return found;
 }
+
+void set_card_full_listener(Relief relief) { process().relief = relief; }
 
 void set_move_due_listener(std::function<void()> listener) { process().listeners.on_move_due = std::move(listener); }
 

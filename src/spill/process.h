@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "spill/allocator.h"
+#include "spill/allocator_watch.h"
 
 namespace headrace::spill {
 
@@ -18,5 +19,6 @@ std::vector<Allocator*> allocators_in_use();
 
 // Called, from any thread, when a safe moment should be found for move_back. Set it before the first allocation.
 void set_move_due_listener(std::function<void()> listener);
+void set_card_full_listener(Relief relief);
 
 }  // namespace headrace::spill

@@ -10,7 +10,7 @@ from torch.cuda import memory_allocated  # Imported before enable(), as a librar
 
 import headrace
 from headrace import spill
-from headrace.bench.spilling import card_filled
+from headrace.bench.card import card_with_only
 
 MIB = 2**20
 GPU = torch.device("cuda", 0)
@@ -222,7 +222,7 @@ def compiled_graphs_work_on_host_pages():
 
 @case
 def libraries_start_on_a_really_full_card():
-    with card_filled(1024 * MIB, GPU):
+    with card_with_only(1024 * MIB, GPU):
         tensor = counting(1536)
         assert spill.status().spilled_bytes >= 512 * MIB
         picture = torch.ones(1, 64, 64, 64, device=GPU, dtype=torch.float16)
@@ -238,7 +238,7 @@ def an_accelerated_model_gets_room_on_a_full_card():
     with torch.no_grad():
         expected = model(tokens).cpu()
         torch.cuda.empty_cache()
-        with card_filled(1024 * MIB, GPU):
+        with card_with_only(1024 * MIB, GPU):
             ballast = counting(1024)
             result = headrace.accelerate(model)(tokens).cpu()
     assert headrace.report(model).native_ops > 0

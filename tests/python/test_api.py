@@ -214,9 +214,10 @@ def test_call_over_the_budget_is_refused_and_the_next_works(device):
 
 
 def test_call_too_large_for_the_machine_is_an_error_and_the_next_works(device):
-    model = headrace.accelerate(nn.Sequential(nn.Linear(8, 4096), nn.LayerNorm(4096), nn.Linear(4096, 1)).to(device))
+    width = 2**20  # Terabytes even when split.
+    model = headrace.accelerate(nn.Sequential(nn.Linear(8, width), nn.LayerNorm(width), nn.Linear(width, 1)).to(device))
     x = torch.randn(1, 8, device=device)
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(torch.OutOfMemoryError, match="smallest split"):
         model(x.expand(100_000_000, 8))
     assert model(x).isfinite().all()
 

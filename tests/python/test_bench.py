@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import headrace
-from headrace.bench import capped, changes, experiments, rows, runner, spilling, streaming
+from headrace.bench import capped, changes, experiments, pipeline, rows, runner, spilling, streaming
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.video import WAN, WAN_VAE
 from headrace.bench.workloads import SD15, SDXL, VAE, Decode, Denoise
@@ -33,7 +33,10 @@ TINY_UNET = Denoise(
     torch.float32,
 )
 TINY_VAE = Decode(VAE.config | {"block_out_channels": (32,) * 4, "layers_per_block": 1}, 367_527, torch.float32)
+TINY_TEXT = {"hidden_size": 16, "intermediate_size": 32, "projection_dim": 16, "num_hidden_layers": 2}
+TINY_PIPELINE = pipeline.Pipeline(TINY_UNET, TINY_VAE, (TINY_TEXT, TINY_TEXT))
 TINY_EXPERIMENTS = {
+    pipeline.capped_sweep: (TINY_PIPELINE, [SIZE, (40, 72)], 256 << 20, 3, 3),
     experiments.steady_call: (TINY_VAE, SIZE, 2),
     capped.against_plain: (TINY_VAE, (256, 256), 20 << 20),
     capped.against_whole: (TINY_VAE, (256, 256), 20 << 20),
@@ -114,6 +117,8 @@ def test_a_fallback_or_a_plain_run_is_not_timed():
 def test_each_row_measures_what_its_targets_read(row, device):
     if row.experiments[0].func is streaming.streamed_step and (device == "cpu" or "PYTEST_XDIST_WORKER" in os.environ):
         pytest.skip("weights are streamed only to a GPU, which the experiment fills")
+    if device == "cuda" and "PYTEST_XDIST_WORKER" in os.environ and row.name.endswith("capped"):
+        pytest.skip("the experiment fills the card")
     # Only a GPU has a graphed side.
     measured = {"graphed_ms": 1.0} if device == "cpu" else {}
     for experiment in row.experiments:
@@ -138,6 +143,7 @@ def test_targets_point_the_right_way(headrace_cost, met):
     measured = defaultdict(lambda: 100.0)
     measured |= dict.fromkeys(["headrace_ms", "headrace_mib", "headrace_second_mib"], headrace_cost)
     measured |= {"headrace_s": headrace_cost / 20, "headrace_first_mib": 30.0, "seam": headrace_cost / 20}
+    measured |= {"capped_s": headrace_cost, "growth_mib": headrace_cost - 30}
     assert {target.is_met(target.value(measured)) for row in rows.ROWS for target in row.targets} == {met}
 
 

@@ -5,6 +5,8 @@ import gc
 import io
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 import safetensors.torch
@@ -13,38 +15,19 @@ from torch import nn
 
 import headrace
 import tiny_models
+import tiny_wan
 from headrace import devices
+from headrace.bench.card import card_with_only
 from headrace.measure import relative_error
 from helpers import Lambda, assert_close, assert_native
+from stacks import GPU, MIB, WIDTH, Pipeline, needs_the_card_alone, rows, stack
 
 pytestmark = pytest.mark.usefixtures("inference")
-
-MIB = 2**20
-WIDTH = 1024  # So each layer's weight takes 4 MiB.
-
-needs_the_card_alone = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="other tests share the card")
-
-
-class Pipeline:
-    def __init__(self, **components):
-        self.components = components
-
-    def to(self, device):
-        for model in self.components.values():
-            model.to(device)
-
-
-def stack(layers):
-    return nn.Sequential(*(part for _ in range(layers) for part in (nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH))))
 
 
 def on_budget(model, budget_mib):
     """A plain copy on the GPU, and the model loaded from the CPU under a budget."""
     return copy.deepcopy(model).cuda(), headrace.accelerate(model, device="cuda", memory_budget=budget_mib * MIB)
-
-
-def rows(count=16):
-    return torch.randn(count, WIDTH, device="cuda")
 
 
 def free_bytes():
@@ -217,12 +200,42 @@ def test_memory_that_another_program_took_is_done_without():
     x = rows()
     expected = plain(x)
     model.cpu()
-    filler = torch.empty(free_bytes() - 200 * MIB, dtype=torch.uint8, device="cuda")
-    try:
-        headrace.accelerate(model, device="cuda", memory_budget="1GiB")
-        result = model(x)
-    finally:
-        del filler
-        torch.cuda.empty_cache()
+    with card_with_only(200 * MIB, GPU):
+        result = headrace.accelerate(model, device="cuda", memory_budget="1GiB")(x)
     assert_close(result, expected)
     assert headrace.report(model).streamed_bytes > 0
+
+
+@pytest.mark.gpu
+def test_frame_cache_waits_on_the_host_and_gives_the_same_frames():
+    vae, latents = tiny_wan.vae().cuda(), torch.randn(1, tiny_wan.LATENTS, 5, 24, 24, device="cuda")
+    expected = vae.decode(latents).sample
+    headrace.accelerate(vae).decode(latents)
+    budget = int(0.45 * headrace.report(vae).peak_bytes)
+    headrace.accelerate(headrace.restore(vae), memory_budget=budget)
+    results = [vae.decode(latents).sample for _ in range(3)]
+    assert_close(results[0], expected)
+    assert all(torch.equal(result, results[0]) for result in results)
+    report = headrace.report(vae)
+    assert report.peak_bytes <= budget
+    assert 0 < report.host_activation_bytes <= report.offloaded_bytes
+    assert report.graph_launches == 2
+    assert "activations were kept on the host" in repr(report)
+
+
+@pytest.mark.gpu
+def test_picture_whose_activations_are_each_larger_than_the_budget():
+    layers = [part for _ in range(12) for part in (nn.GroupNorm(8, 64), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1))]
+    plain, model = on_budget(nn.Sequential(nn.Conv2d(1, 64, 1), *layers, nn.Conv2d(64, 1, 1)), 32)
+    x = torch.randn(1, 1, 1024, 256, device="cuda")  # 64 MiB between the layers.
+    assert_close(model(x), plain(x))
+    report = headrace.report(model)
+    assert report.peak_bytes <= 32 * MIB <= report.host_activation_bytes
+
+
+@pytest.mark.gpu
+def test_weights_stream_from_pinned_memory_where_pages_cannot_be_mapped():
+    test = f"{__file__}::test_weights_that_do_not_fit_are_streamed_under_cuda_graphs"
+    command = [sys.executable, "-m", "pytest", "-q", test]
+    process = subprocess.run(command, env=os.environ | {"HEADRACE_FORCE_SM80": "1"}, capture_output=True, text=True)
+    assert process.returncode == 0, process.stdout

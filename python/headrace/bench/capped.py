@@ -1,8 +1,6 @@
 """Calls under a memory budget, on a card that really has no more. Each expects a process of its own."""
 
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -10,24 +8,16 @@ from torch import Tensor, nn
 
 import headrace
 from headrace import Error
+from headrace.bench.card import MIB, accelerated_within
 from headrace.bench.experiments import Measurements
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.workloads import Inputs, Size, Workload
 from headrace.measure import relative_error, timed
 
 _TIMED_CALLS = 3
-_WARM_CALLS = 2  # The second records a CUDA graph.
-# For what the budget leaves out, the result aside: kernels' code and the CUDA graph.
+_WARM_CALLS = 1  # A plan's second use records its CUDA graphs, and each model here has had its first.
+# For what the budget leaves out: the code of kernels that are loaded on first use.
 _DRIVER_BYTES = 96 << 20
-
-
-@contextmanager
-def card_with_only(free_bytes: int, device: torch.device) -> Iterator[None]:
-    torch.cuda.empty_cache()
-    taken_bytes = torch.cuda.mem_get_info(device)[0] - free_bytes if device.type == "cuda" else 0
-    ballast = torch.empty(max(taken_bytes, 0), dtype=torch.uint8, device=device)
-    yield
-    del ballast
 
 
 def _warm_ms(workload: Workload, model: nn.Module, inputs: Inputs, device: torch.device) -> float:
@@ -37,18 +27,25 @@ def _warm_ms(workload: Workload, model: nn.Module, inputs: Inputs, device: torch
 
 
 def _run_capped(
-    workload: Workload, model: nn.Module, inputs: Inputs, result_bytes: int, budget_bytes: int, device: torch.device
+    workload: Workload, inputs: Inputs, budget_bytes: int, device: torch.device
 ) -> tuple[Tensor, Measurements]:
-    weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-    headrace.accelerate(model, device=str(device), memory_budget=budget_bytes)
-    with card_with_only(budget_bytes - weight_bytes + result_bytes + _DRIVER_BYTES, device):
-        milliseconds = _warm_ms(workload, model, inputs, device)
-        result = workload.call(model, inputs)
+    with accelerated_within(partial(workload.build, device), budget_bytes, device, _DRIVER_BYTES) as (model, held_mib):
+        result, first_s = timed(lambda: workload.call(model, inputs).cpu(), device)
+        measured = {
+            "first_s": first_s,
+            "headrace_ms": _warm_ms(workload, model, inputs, device),
+            "card_mib": held_mib(),
+        }
     require_native(model)
     report = headrace.report(model)
-    if not report.split_ops:
-        raise Error(f"{type(model).__name__} fitted the budget with no op split")
-    return result, {"headrace_ms": milliseconds, "headrace_mib": report.peak_bytes / 2**20}
+    if not (report.split_ops or report.offloaded_bytes):
+        raise Error(f"{type(model).__name__} fitted the budget with no op split and nothing kept on the host")
+    return result.to(device), measured | {
+        "headrace_mib": report.peak_bytes / MIB,
+        "offloaded_mib": report.offloaded_bytes / report.calls / MIB,
+        "streamed_mib": report.streamed_bytes / report.calls / MIB,
+        "host_mib": (report.host_activation_bytes + report.pinned_bytes) / MIB,
+    }
 
 
 def against_plain(workload: Workload, size: Size, budget_bytes: int, device: torch.device) -> Measurements:
@@ -56,8 +53,8 @@ def against_plain(workload: Workload, size: Size, budget_bytes: int, device: tor
     model, inputs = workload.build(device), workload.inputs(size, device)
     reference = Reference(workload, model, inputs)
     plain_ms = _warm_ms(workload, model, inputs, device)
-    result_bytes = workload.call(model, inputs).nbytes
-    result, measured = _run_capped(workload, model, inputs, result_bytes, budget_bytes, device)
+    del model
+    result, measured = _run_capped(workload, inputs, budget_bytes, device)
     checked = {"headrace_error": reference.check("Headrace", result), "error_limit": reference.limit}
     return measured | checked | {"plain_ms": plain_ms}
 
@@ -66,7 +63,7 @@ def against_whole(workload: Workload, size: Size, budget_bytes: int, device: tor
     """For pictures too large for a float32 reference. A seam is a row that differs far more than the rest do."""
     model, inputs = workload.build(device), workload.inputs(size, device)
     whole = workload.call(headrace.accelerate(model, device=str(device)), inputs)
-    headrace.restore(model)
-    result, measured = _run_capped(workload, model, inputs, whole.nbytes, budget_bytes, device)
+    del model
+    result, measured = _run_capped(workload, inputs, budget_bytes, device)
     rows = (result.float() - whole.float()).square().mean(dim=(0, 1, 3)).sqrt()
     return measured | {"difference": relative_error(result, whole), "seam": float(rows.max() / rows.median())}

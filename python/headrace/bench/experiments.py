@@ -1,17 +1,16 @@
 """The experiments behind the figures. Each expects a process of its own, with gradients off."""
 
 import copy
-import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
 import headrace
 from headrace import Error
+from headrace.bench.card import used_mib
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.workloads import Inputs, Size, Workload
 from headrace.measure import PeakMemory, timed
@@ -121,16 +120,6 @@ def unseen_sizes(workload: Workload, warm_size: Size, sizes: Sequence[Size], dev
     headrace_ms, results = extra_ms(headrace.accelerate(model, device=str(device)))
     plain_ms, _ = extra_ms(plain_model)
     return {"plain_ms": plain_ms, "headrace_ms": headrace_ms} | _check_afterwards(workload, model, results)
-
-
-def used_mib(device: torch.device) -> float:
-    """Memory in use as the driver or the kernel counts it, so including every allocator's cache."""
-    if device.type == "cpu":
-        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20
-    torch.cuda.synchronize(device)
-    free_bytes, total_bytes = torch.cuda.mem_get_info(device)
-    return (total_bytes - free_bytes) / 2**20
 
 
 def size_sweep(unet: Workload, vae: Workload, sizes: Sequence[Size], side: str, device: torch.device) -> Measurements:

@@ -9,6 +9,7 @@ import torch
 
 from headrace.bench import capped
 from headrace.bench.experiments import Measurements, first_call, size_sweep, steady_call, unseen_sizes
+from headrace.bench.pipeline import SDXL_PIPELINE, capped_sweep
 from headrace.bench.streaming import streamed_step
 from headrace.bench.video import WAN, WAN_VAE
 from headrace.bench.workloads import SD15, SDXL, VAE, Size, Workload
@@ -197,12 +198,50 @@ ROWS = (
             ),
         ),
     ),
+    Row(
+        "sdxl-pipeline-capped",
+        "cuda",
+        (partial(capped_sweep, SDXL_PIPELINE, _SWEEP, 8 << 30, 30, 10),),
+        (
+            Target(
+                "16 sizes in 8 GiB, against uncapped",
+                lambda m: m["capped_s"] / m["uncapped_s"],
+                "x",
+                "at most",
+                1.1,
+                "uncapped {uncapped_s:.1f}, Headrace capped {capped_s:.1f} s",
+            ),
+            Target(
+                "growth after the second round",
+                lambda m: m["growth_mib"],
+                " MiB",
+                "at most",
+                0,
+                "Headrace {headrace_mib:.0f} MiB over {pictures:.0f} pictures; host growth {host_growth_mib:.0f} MiB",
+            ),
+        ),
+    ),
     _streamed("sdxl-streamed", SDXL, (1024, 1024), 3),
     Row(
         "wan-vae",
         "cuda",
         (partial(steady_call, WAN_VAE, (1280, 704), 3),),
         (_speed_up("decode to 1280x704x33", "plain", 1.7, _GPU_TIMES), _activation_memory(0.6)),
+    ),
+    Row(
+        "wan-vae-capped",
+        "cuda",
+        (partial(capped.against_plain, WAN_VAE, (1280, 704), 3 << 30),),
+        (
+            Target(
+                "time in 3 GiB, against uncapped plain",
+                lambda m: m["headrace_ms"] / m["plain_ms"],
+                "x",
+                "at most",
+                1.5,
+                _TIMES + " in {headrace_mib:.0f} MiB, and {host_mib:.0f} MiB of the host's",
+            ),
+        ),
     ),
     Row(
         "wan",

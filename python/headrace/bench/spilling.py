@@ -1,35 +1,17 @@
 """The spilling allocator's rows. The models are plain: nothing here is accelerated."""
 
-import ctypes
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
 
 from headrace import Error, spill
+from headrace.bench.card import MIB, card_with_only
 from headrace.bench.experiments import Measurements
 from headrace.bench.rows import Row, Target
 from headrace.bench.video import WAN_VAE
 from headrace.bench.workloads import SDXL, Size, Workload
 from headrace.measure import relative_error, timed
-
-_MIB = 2**20
-
-
-@contextmanager
-def card_filled(free_bytes: int, device: torch.device) -> Iterator[None]:
-    """Leaves only `free_bytes` of the card, by a plain allocation that no allocator of PyTorch's knows of."""
-    torch.cuda.synchronize(device)
-    driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
-    excess_bytes = torch.cuda.mem_get_info(device)[0] - free_bytes
-    if excess_bytes <= 0 or driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(excess_bytes)):
-        raise Error(f"could not fill the card so as to leave {free_bytes // _MIB} MiB free")
-    try:
-        yield
-    finally:
-        driver.cuMemFree_v2(address)
 
 
 def roomy_call(workload: Workload, size: Size, repeats: int, side: str, device: torch.device) -> Measurements:
@@ -52,10 +34,10 @@ def cramped_call(workload: Workload, size: Size, share: float, device: torch.dev
     torch.cuda.reset_peak_memory_stats(device)
     expected = call().cpu()
     needed_bytes = torch.cuda.max_memory_allocated(device)
-    measured = {"roomy_s": timed(call, device)[1], "needed_mib": needed_bytes / _MIB}
+    measured = {"roomy_s": timed(call, device)[1], "needed_mib": needed_bytes / MIB}
     torch.cuda.empty_cache()
     card_bytes = int(share * needed_bytes)
-    with card_filled(card_bytes - torch.cuda.memory_reserved(device), device):
+    with card_with_only(card_bytes - torch.cuda.memory_reserved(device), device):
         for name in ("first_s", "cramped_s"):
             result, measured[name] = timed(call, device)
             measured["difference"] = max(relative_error(result.cpu(), expected), measured.get("difference", 0.0))
@@ -63,8 +45,8 @@ def cramped_call(workload: Workload, size: Size, share: float, device: torch.dev
     if not (spilled_bytes := spill.status().peak_spilled_bytes):
         raise Error("nothing spilled, so the card was not too small")
     return measured | {
-        "card_mib": card_bytes / _MIB,
-        "spilled_mib": spilled_bytes / _MIB,
+        "card_mib": card_bytes / MIB,
+        "spilled_mib": spilled_bytes / MIB,
         "slowdown": measured["cramped_s"] / measured["roomy_s"],
     }
 

@@ -7,8 +7,8 @@ from torch import nn
 
 import headrace
 from headrace import Error
-from headrace.bench.capped import card_with_only
-from headrace.bench.experiments import Measurements, median_ms, used_mib
+from headrace.bench.card import accelerated_within
+from headrace.bench.experiments import Measurements, median_ms
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.workloads import Size, Workload
 
@@ -36,31 +36,29 @@ def streamed_step(
     """A warm call on a card that has only the budget free, beside the uncapped call and diffusers' group offload.
 
     `floor_ms` is the longer of the uncapped call and the time that the link needs for the bytes that do not fit: the
-    uncapped call's weights and working memory, less the budget.
+    uncapped call's weights and working memory, less the budget. `weights_floor_ms` leaves the working memory out.
     """
     model = workload.build(device)
     inputs = workload.inputs(size, device)
     reference = Reference(workload, model, inputs)
-    call = partial(workload.call, model, inputs)
 
-    def warm_ms(side: str, count: int) -> Measurements:
+    def warm_ms(side: str, model: nn.Module, count: int) -> Measurements:
+        call = partial(workload.call, model, inputs)
         for _ in range(_WARM_UP_CALLS):
             call()
         return median_ms({side: call}, count, device)
 
-    headrace.accelerate(model)
-    measured = warm_ms("uncapped", repeats)
-    excess_bytes = headrace.report(model).peak_bytes - budget_bytes
-    headrace.restore(model).cpu()
+    measured = warm_ms("uncapped", headrace.accelerate(model), repeats)
     link_rate = _link_bytes_per_ms(device)
-    measured |= {"link_gb_per_s": link_rate / 1e6, "floor_ms": max(measured["uncapped_ms"], excess_bytes / link_rate)}
+    weight_bytes = sum(weight.nbytes for weight in model.parameters())
+    for name, needed_bytes in (("floor_ms", headrace.report(model).peak_bytes), ("weights_floor_ms", weight_bytes)):
+        measured[name] = max(measured["uncapped_ms"], (needed_bytes - budget_bytes) / link_rate)
+    del model
 
-    with card_with_only(budget_bytes, device):
-        empty_mib = used_mib(device)
-        headrace.accelerate(model, device=device, memory_budget=budget_bytes)
-        measured |= warm_ms("headrace", repeats)
-        result = call()
-        measured |= {"headrace_mib": used_mib(device) - empty_mib, "budget_mib": budget_bytes / 2**20}
+    with accelerated_within(partial(workload.build, device), budget_bytes, device) as (model, held_mib):
+        measured |= warm_ms("headrace", model, repeats)
+        result = workload.call(model, inputs)
+        measured |= {"headrace_mib": held_mib(), "budget_mib": budget_bytes / 2**20, "link_gb_per_s": link_rate / 1e6}
     require_native(model)
     report = headrace.report(model)
     if not report.streamed_bytes:
@@ -69,4 +67,4 @@ def streamed_step(
     measured |= {"headrace_error": reference.check("Headrace", result), "error_limit": reference.limit}
 
     _offload_by_groups(headrace.restore(model.cpu()), device)
-    return measured | warm_ms("group_offload", _OFFLOADED_REPEATS)
+    return measured | warm_ms("group_offload", model, _OFFLOADED_REPEATS)

@@ -54,6 +54,12 @@ class MappedPages final : public Pages {
     }
   }
 
+  void drop_host_memory() override {
+    const Context::Scope scope(context_);
+    host_addresses_.reset();
+    on_host_.reset();
+  }
+
  private:
   const PhysicalMemory& host_memory() {
     if (!on_host_) {
@@ -77,31 +83,44 @@ class MappedPages final : public Pages {
   std::optional<AddressRange> addresses_, host_addresses_;
 };
 
-class CudaPager final : public Pager {
+// For drivers that cannot map host pages. Kernels and copies reach pinned memory at the host's own addresses.
+class FixedPages final : public Pages {
  public:
-  CudaPager(const Context& context, const Locations& locations)
-      : context_(context),
-        locations_(locations),
-        page_bytes_(std::max(page_bytes_at(locations.device), page_bytes_at(locations.host))) {}
-
-  int64_t page_bytes() const override { return page_bytes_; }
-
-  int64_t free_bytes(Place place) const override {
-    // Pinned memory cannot be swapped out.
-    if (place == Place::kHost) return available_memory_bytes("/", Swap::kExcluded);
-    const Context::Scope scope(context_);
-    size_t free = 0;
-    size_t total = 0;
-    check(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
-    return static_cast<int64_t>(free);
+  FixedPages(const Context& context, int64_t bytes, Place place) : context_(context) {
+    void* address = nullptr;
+    if (place == Place::kDevice) {
+      check(cudaMalloc(&address, bytes), "allocating GPU memory");
+      on_device_.reset(static_cast<std::byte*>(address));
+    } else {
+      check(cudaHostAlloc(&address, bytes, cudaHostAllocMapped), "pinning host memory");
+      on_host_.reset(static_cast<std::byte*>(address));
+    }
   }
 
-  std::unique_ptr<Pages> allocate(int64_t bytes, Place place) override {
+  ~FixedPages() override {
     const Context::Scope scope(context_);
-    return std::make_unique<MappedPages>(context_, locations_, bytes, place);
+    ignore(cudaDeviceSynchronize());
+    on_device_.reset();
+    on_host_.reset();
   }
 
-  void start_copy(Queue queue, size_t ticket, std::span<const std::byte> from, void* to) override {
+  FixedPages(const FixedPages&) = delete;
+  FixedPages& operator=(const FixedPages&) = delete;
+
+  std::byte* address() const override { return on_device_ ? on_device_.get() : on_host_.get(); }
+  void move_to(Place /*place*/) override { throw InternalError("Pages that cannot move were asked to."); }
+  void drop_host_memory() override {}
+
+ private:
+  Context context_;
+  Owned<std::byte*, cudaFree> on_device_;
+  Owned<std::byte*, cudaFreeHost> on_host_;
+};
+
+// Copies in one direction. The link carries both directions at once.
+class Lane {
+ public:
+  void start(Queue queue, size_t ticket, std::span<const std::byte> from, void* to) {
     if (!stream_) {
       cudaStream_t stream = nullptr;
       check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "creating a stream");
@@ -111,11 +130,11 @@ class CudaPager final : public Pager {
     cudaEvent_t event = event_for(ticket);
     check(cudaEventRecord(event, stream_of(queue)), "marking the start of a copy");
     check(cudaStreamWaitEvent(stream_.get(), event), "ordering a copy after earlier kernels");
-    check(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDefault, stream_.get()), "streaming weights");
+    check(cudaMemcpyAsync(to, from.data(), from.size(), cudaMemcpyDefault, stream_.get()), "copying over the link");
     check(cudaEventRecord(event, stream_.get()), "marking the end of a copy");
   }
 
-  void await_copy(Queue queue, size_t ticket) override {
+  void await(Queue queue, size_t ticket) {
     check(cudaStreamWaitEvent(stream_of(queue), event_for(ticket)), "ordering kernels after a copy");
   }
 
@@ -129,11 +148,53 @@ class CudaPager final : public Pager {
     return events_[ticket].get();
   }
 
-  Context context_;
-  Locations locations_;
-  int64_t page_bytes_;
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   std::vector<Owned<cudaEvent_t, cudaEventDestroy>> events_;
+};
+
+class CudaPager final : public Pager {
+ public:
+  // Without locations, pages cannot move.
+  CudaPager(const Context& context, const std::optional<Locations>& locations)
+      : context_(context),
+        locations_(locations),
+        page_bytes_(locations ? std::max(page_bytes_at(locations->device), page_bytes_at(locations->host))
+                              : kAllocationStepBytes) {}
+
+  int64_t page_bytes() const override { return page_bytes_; }
+  bool moves_pages() const override { return locations_.has_value(); }
+
+  int64_t free_bytes(Place place) const override {
+    // Pinned memory cannot be swapped out.
+    if (place == Place::kHost) return available_memory_bytes("/", Swap::kExcluded);
+    const Context::Scope scope(context_);
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
+    return static_cast<int64_t>(free);
+  }
+
+  std::unique_ptr<Pages> allocate(int64_t bytes, Place place) override {
+    const Context::Scope scope(context_);
+    if (!locations_) return std::make_unique<FixedPages>(context_, bytes, place);
+    return std::make_unique<MappedPages>(context_, *locations_, bytes, place);
+  }
+
+  void start_copy(Queue queue, Place place, size_t ticket, std::span<const std::byte> from, void* to) override {
+    lane_to(place).start(queue, ticket, from, to);
+  }
+  void await_copy(Queue queue, Place place, size_t ticket) override { lane_to(place).await(queue, ticket); }
+
+ private:
+  // What cudaMalloc rounds a large request up to.
+  static constexpr int64_t kAllocationStepBytes = 2 << 20;
+
+  Lane& lane_to(Place place) { return place == Place::kDevice ? to_device_ : to_host_; }
+
+  Context context_;
+  std::optional<Locations> locations_;
+  int64_t page_bytes_;
+  Lane to_device_, to_host_;
 };
 
 }  // namespace
@@ -142,17 +203,17 @@ class CudaPager final : public Pager {
 std::unique_ptr<Pager> make_cuda_pager(int index) {
   const cuda::Context context(index);
   const cuda::Context::Scope scope(context);
-  if (!cuda::can_map_pages(index)) return nullptr;
   cuda::Locations locations{};
   locations.device.type = CU_MEM_LOCATION_TYPE_DEVICE;
   locations.device.id = index;
   locations.host.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
   locations.host.id = std::max(0, cuda::device_attribute(index, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID));
   try {
-    return std::make_unique<cuda::CudaPager>(context, locations);
+    if (cuda::can_map_pages(index)) return std::make_unique<cuda::CudaPager>(context, locations);
   } catch (const DeviceError&) {
-    return nullptr;  // The driver knows no page size for the host.
+    // The driver knows no page size for the host.
   }
+  return std::make_unique<cuda::CudaPager>(context, std::nullopt);
 }
 
 }  // namespace headrace

@@ -5,7 +5,7 @@
 
 namespace headrace {
 
-// Null where the driver cannot map host pages into a GPU's addresses.
+// Where the driver cannot map host pages into a GPU's addresses, its pages do not move.
 std::unique_ptr<Pager> make_cuda_pager(int index);
 
 }  // namespace headrace

@@ -1,11 +1,10 @@
 #include <regex>
 
 #include "core/error.h"
+#include "engine/budgeted.h"
 #include "engine/fake_gpu.h"
 #include "engine/sketch.h"
 #include "plan/plan.h"
-#include "runtime/fitting.h"
-#include "support/reference.h"
 
 #ifdef HEADRACE_WITH_CPU
 
@@ -17,65 +16,22 @@ using ::testing::ThrowsMessage;
 
 constexpr int64_t kWidth = 64;
 constexpr int64_t kLayerBytes = kWidth * kWidth * 4;
-// What a budget never takes of the host's memory.
-constexpr int64_t kHostMarginBytes = int64_t{512} << 20;
 
-std::vector<std::byte> bytes_of(const HostTensor& tensor) {
-  std::vector<std::byte> bytes(tensor.type.bytes());
-  for (size_t i = 0; i < tensor.values.size(); ++i) encode(DType::kFloat32, tensor.values[i], &bytes[4 * i]);
-  return bytes;
+// Layers with a skip connection around them all.
+Sketch stack(int layers, int64_t rows) {
+  Sketch sketch;
+  const Value first = sketch.apply(Opcode::kTanh, {sketch.input({rows, kWidth})});
+  Value x = first;
+  for (int i = 0; i < layers; ++i) {
+    const Value matrix = sketch.add_input(as_weight(random_normal({DType::kFloat32, {kWidth, kWidth}}, i, 0, 0.1)));
+    x = sketch.apply(Opcode::kTanh, {build::linear(sketch.graph, x, matrix, sketch.weight({kWidth}), false)});
+  }
+  sketch.graph.add_output(sketch.add(x, first));
+  return sketch;
 }
 
-// Layers with a skip connection around them all, and their weights in a budget's blocks.
-class Model : Sketch {
- public:
-  Model(Budget& budget, int layers, int64_t rows = 8) : tenant(budget.add_tenant()) {
-    inputs.push_back(random_normal({DType::kFloat32, {rows, kWidth}}, layers));
-    const Value first = apply(Opcode::kTanh, {graph.add_input(Layout::row_major(inputs[0].type))});
-    Value x = first;
-    for (int i = 0; i < layers; ++i) {
-      const Value matrix = add_input(as_weight(random_normal({DType::kFloat32, {kWidth, kWidth}}, i, 0, 0.1)));
-      x = apply(Opcode::kTanh, {build::linear(graph, x, matrix, weight({kWidth}), false)});
-    }
-    graph.add_output(add(x, first));
-    expected_ = evaluate(graph, inputs)[0];
-    load(budget);
-    executable = fit_to_budget(tenant, graph);
-  }
-
-  void load(Budget& budget) {
-    std::vector<int64_t> sizes;
-    for (size_t i = 1; i < inputs.size(); ++i) sizes.push_back(inputs[i].type.bytes());
-    blocks_.clear();
-    argument_ = bytes_of(inputs[0]);
-    addresses_.assign(inputs.size(), argument_.data());
-    for (const BlockLayout& layout : budget.lay_out(sizes)) {
-      blocks_.push_back(budget.allocate(*tenant, layout.bytes));
-      for (size_t i = 0; i < layout.weights.size(); ++i) {
-        std::byte* address = blocks_.back()->pages->address() + layout.offsets_bytes[i];
-        std::ranges::copy(bytes_of(inputs[layout.weights[i] + 1]), address);
-        addresses_[layout.weights[i] + 1] = address;
-      }
-    }
-  }
-
-  void run(std::function<void()> poll = {}) {
-    std::vector<float> result(expected_.values.size());
-    const std::array<void*, 1> outputs{result.data()};
-    executable->run({.inputs = addresses_, .outputs = outputs, .poll = std::move(poll)});
-    EXPECT_LT(relative_l2_error({expected_.type, {result.begin(), result.end()}}, expected_), 1e-5);
-  }
-
-  WeightUsage usage() const { return tenant->budget->usage(tenant.get()); }
-
-  std::shared_ptr<Tenant> tenant;
-  std::unique_ptr<Executable> executable;
-
- private:
-  HostTensor expected_;
-  std::vector<std::byte> argument_;
-  Blocks blocks_;
-  std::vector<const void*> addresses_;
+struct Model : Budgeted {
+  Model(Budget& budget, int layers, int64_t rows = 8) : Budgeted(budget, stack(layers, rows)) {}
 };
 
 class Budgets : public ::testing::Test {
@@ -131,7 +87,7 @@ TEST_F(Budgets, FetchesAreSpreadOverTheRunAndStartAhead) {
   ASSERT_GE(plan.fetches.size(), 12);
   EXPECT_LT(plan.fetches.front().wait_step, plan.steps.size() / 4);
   EXPECT_GT(plan.fetches.back().wait_step, plan.steps.size() * 3 / 4);
-  for (const Fetch& fetch : plan.fetches) EXPECT_LT(fetch.start_step, fetch.wait_step);
+  for (const Transfer& fetch : plan.fetches) EXPECT_LT(fetch.start_step, fetch.wait_step);
 }
 
 TEST_F(Budgets, IdleModelGivesWayAndComesBackWithItsRecordings) {
@@ -193,10 +149,64 @@ TEST_F(Budgets, PlansAgainWhenAnotherProgramHasTakenMemory) {
   EXPECT_LE(card.device_bytes, card.device_capacity_bytes);
 }
 
+TEST_F(Budgets, WithNoLimitAModelFitsWhatIsFreeAndNoticesWhenThereIsMore) {
+  card.device_capacity_bytes = 12 * kLayerBytes;
+  Model model(budget_of(Budget::kNoLimit), 24);
+  EXPECT_GT(model.run().streamed_bytes(), 0);
+  EXPECT_FALSE(model.executable->is_outgrown());
+  card.device_capacity_bytes *= 4;
+  EXPECT_TRUE(model.executable->is_outgrown());
+  model.fit();
+  EXPECT_EQ(model.run().streamed_bytes(), 0);
+  EXPECT_EQ(model.usage().host_bytes, 0);
+  EXPECT_FALSE(model.executable->is_outgrown());
+}
+
+TEST_F(Budgets, ArenaAndThenIdleWeightsAreGivenBackAndReturn) {
+  card.device_capacity_bytes = 40 * kLayerBytes;
+  Model first(budget_of(Budget::kNoLimit), 8, 128);
+  Model second(*budget, 8);
+  for (Model* model : {&first, &first, &second}) model->run();
+  const int64_t recordings = card.recordings;
+  EXPECT_FALSE(device->give_back_device_memory(device->free_bytes()));
+  EXPECT_FALSE(device->give_back_device_memory(41 * kLayerBytes));
+  EXPECT_GT(device->arena_bytes(), 0);
+
+  EXPECT_TRUE(device->give_back_device_memory(device->free_bytes() + 1));
+  EXPECT_EQ(device->arena_bytes(), 0);
+  EXPECT_EQ(card.moves, 0);
+  const int64_t wanted_bytes = device->free_bytes() + 4 * kLayerBytes;
+  EXPECT_TRUE(device->give_back_device_memory(wanted_bytes));
+  EXPECT_GE(device->free_bytes(), wanted_bytes);
+  EXPECT_EQ(second.usage().host_bytes, 0);
+
+  first.run();
+  EXPECT_EQ(first.usage().host_bytes, 0);
+  EXPECT_EQ(card.recordings, recordings);
+  EXPECT_TRUE(device->give_back_host_memory());
+  EXPECT_EQ(card.host_bytes, 0);
+}
+
+TEST_F(Budgets, NothingIsGivenBackDuringARun) {
+  Model model(budget_of(40 * kLayerBytes), 8);
+  model.run([&] { EXPECT_FALSE(device->give_back_device_memory(device->free_bytes() + 1)); });
+}
+
+TEST_F(Budgets, PagesThatCannotMoveAreStreamedFromWhereTheyWereMade) {
+  card.moves_pages = false;
+  Model first(budget_of(16 * kLayerBytes), 8);
+  Model second(*budget, 16);
+  for (int round = 0; round < 3; ++round) {
+    EXPECT_EQ(first.run().streamed_bytes(), 0);
+    EXPECT_GE(second.run().streamed_bytes(), 8 * kLayerBytes);
+  }
+  EXPECT_LE(card.peak_device_bytes, 16 * kLayerBytes);
+}
+
 TEST_F(Budgets, FollowsWeightsThatWereLoadedAgain) {
   Model model(budget_of(12 * kLayerBytes), 24);
   for (int i = 0; i < 2; ++i) model.run();
-  model.load(*budget);
+  model.load();
   for (int i = 0; i < 2; ++i) model.run();
   EXPECT_LE(card.peak_device_bytes, 12 * kLayerBytes);
 }
@@ -259,7 +269,7 @@ TEST_F(Budgets, CheckerRejectsAWaitAfterTheLastRead) {
 
 TEST_F(Budgets, CheckerRejectsACopyIntoMemoryThatIsInUse) {
   Plan plan = streamed_plan();
-  for (Fetch& fetch : plan.fetches) fetch.start_step = 0;
+  for (Transfer& fetch : plan.fetches) fetch.start_step = 0;
   expect_rejected(plan, "overlap");
 }
 

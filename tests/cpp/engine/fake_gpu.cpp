@@ -107,9 +107,15 @@ class FakePages final : public Pages {
 
   std::byte* address() const override { return address_; }
   void move_to(Place place) override {
+    EXPECT_TRUE(card_.moves_pages);
     EXPECT_NE(place == Place::kDevice, on_device_) << "Pages were moved to where they are.";
     occupy(place);
     ++card_.moves;
+  }
+
+  void drop_host_memory() override {
+    EXPECT_TRUE(on_device_);
+    card_.host_bytes -= std::exchange(has_host_memory_, false) ? std::ssize(memory_) : 0;
   }
 
  private:
@@ -133,6 +139,7 @@ class FakePager final : public Pager {
   explicit FakePager(FakeCard& card) : card_(card) {}
 
   int64_t page_bytes() const override { return FakeCard::kPageBytes; }
+  bool moves_pages() const override { return card_.moves_pages; }
   int64_t free_bytes(Place place) const override {
     return place == Place::kDevice ? card_.device_capacity_bytes - card_.device_bytes
                                    : card_.host_capacity_bytes - card_.host_bytes;
@@ -141,14 +148,16 @@ class FakePager final : public Pager {
     return std::make_unique<FakePages>(card_, bytes, place);
   }
 
-  void start_copy(Queue /*queue*/, size_t ticket, std::span<const std::byte> from, void* to) override {
-    copies_.push_back({ticket, from, static_cast<std::byte*>(to)});
-    std::fill_n(copies_.back().to, from.size(), kPoison);
+  void start_copy(Queue /*queue*/, Place place, size_t ticket, std::span<const std::byte> from, void* to) override {
+    lane_to(place).push_back({ticket, from, {from.begin(), from.end()}, static_cast<std::byte*>(to)});
+    std::fill_n(static_cast<std::byte*>(to), from.size(), kPoison);
     ++card_.copies_in_flight;
   }
-  void await_copy(Queue /*queue*/, size_t ticket) override {
-    for (; !copies_.empty() && copies_.front().ticket <= ticket; copies_.pop_front()) {
-      std::ranges::copy(copies_.front().from, copies_.front().to);
+  void await_copy(Queue /*queue*/, Place place, size_t ticket) override {
+    for (auto& copies = lane_to(place); !copies.empty() && copies.front().ticket <= ticket; copies.pop_front()) {
+      const PendingCopy& copy = copies.front();
+      EXPECT_TRUE(std::ranges::equal(copy.from, copy.at_start)) << "A copy's source changed while it was in flight.";
+      std::ranges::copy(copy.from, copy.to);
       --card_.copies_in_flight;
     }
   }
@@ -157,11 +166,14 @@ class FakePager final : public Pager {
   struct PendingCopy {
     size_t ticket;
     std::span<const std::byte> from;
+    std::vector<std::byte> at_start;
     std::byte* to;
   };
 
+  std::deque<PendingCopy>& lane_to(Place place) { return place == Place::kDevice ? to_device_ : to_host_; }
+
   FakeCard& card_;
-  std::deque<PendingCopy> copies_;
+  std::deque<PendingCopy> to_device_, to_host_;
 };
 
 }  // namespace

@@ -10,13 +10,15 @@ struct FakeCard {
 
   int64_t device_capacity_bytes = int64_t{1} << 30;
   int64_t host_capacity_bytes = int64_t{1} << 32;
+  bool moves_pages = true;
   int64_t device_bytes = 0, peak_device_bytes = 0;  // The arena and pages.
   int64_t host_bytes = 0;
   int64_t moves = 0, recordings = 0, copies_in_flight = 0;
 };
 
 // A streamed copy poisons its target when it starts and fills it only when awaited, so that a kernel which uses that
-// memory in between spoils the result. The card must outlive the device and all its pages.
+// memory in between spoils the result, and its source must not change meanwhile. The card must outlive the device and
+// all its pages.
 std::shared_ptr<Device> make_fake_gpu(FakeCard& card);
 
 }  // namespace headrace::testing

@@ -7,7 +7,7 @@
 namespace headrace::speech {
 namespace {
 
-enum Place { kBeforeName, kBeforeNumber, kInside, kAnywhere };
+enum Place { kBeforeName, kAfterName, kBeforeNumber, kInside, kAnywhere };
 
 struct Entry {
   Place place;
@@ -69,8 +69,10 @@ constexpr Entry kEnglish[] = {
     {kAnywhere, "Ave", "Avenue"},
     {kAnywhere, "Blvd", "Boulevard"},
     {kAnywhere, "Rd", "Road"},
-    {kAnywhere, "St", "Street"},
-    {kAnywhere, "Dr", "Drive"},
+    {kAfterName, "St", "Street"},
+    {kAfterName, "Dr", "Drive"},
+    {kInside, "Dr", "Doctor"},
+    {kInside, "St", "Saint"},
     {kAnywhere, "Bros", "Brothers"},
     {kAnywhere, "Co", "Company"},
     {kAnywhere, "Corp", "Corporation"},
@@ -151,6 +153,7 @@ std::optional<Abbreviation> read_abbreviation(std::string_view word, const Neigh
   const bool next_opens = around.next.empty() || (is_opener(around.next, language) && !next_is_initial);
   const bool ends_sentence = around.has_stop && next_opens && !around.mark_follows;
   const char32_t next_letter = around.mark_follows ? 0 : first_code_point(around.next);
+  const char32_t previous_letter = first_code_point(around.previous);
   const bool is_name_next = is_upper(next_letter) && !next_opens;
   const std::string capitalised = word.size() > 1 && around.has_stop && !is_lower(word.back())
                                       ? word[0] + to_lower(word.substr(1))
@@ -160,15 +163,15 @@ std::optional<Abbreviation> read_abbreviation(std::string_view word, const Neigh
     const bool is_title = entry.place == kBeforeName || entry.place == kInside;
     if (entry.needs_stop && !around.has_stop) continue;
     if (!is_listed(word, entry.written) && !(is_title && is_listed(capitalised, entry.written))) continue;
-    if ((entry.place == kBeforeName && !is_name_next) || (entry.place == kBeforeNumber && !is_digit(next_letter))) {
-      continue;
-    }
+    if (entry.place == kBeforeName && !is_name_next) continue;
+    if (entry.place == kAfterName && !is_upper(previous_letter) && !is_digit(previous_letter)) continue;
+    if (entry.place == kBeforeNumber && !is_digit(next_letter)) continue;
     return Abbreviation{std::string(entry.spoken.empty() ? word : entry.spoken),
-                        ends_sentence && (entry.place == kAnywhere || around.next.empty())};
+                        ends_sentence && (!is_title || around.next.empty())};
   }
   if (!around.has_stop) return std::nullopt;
   // After a word in lower case, "I." is the pronoun.
-  if (word == "I" && is_lower(first_code_point(around.previous)) && !next_is_initial) return std::nullopt;
+  if (word == "I" && is_lower(previous_letter) && !next_is_initial) return std::nullopt;
   const bool is_ordinal =
       language == Language::kGerman && word.size() <= 2 && is_digit(word[0]) && is_digit(word.back());
   // The stop stays, or espeak-ng would read the initial A as the article.

@@ -104,7 +104,7 @@ void Tokenizer::cut(const std::u32string& chunk) {
 }
 
 void Tokenizer::add_word(std::u32string_view word) {
-  if (word == U"*" && is_after_number_ && line_breaks_ < 2) return add({.word = "×"});
+  if (word == U"*" && is_after_number_ && line_breaks_ == 0) return add({.word = "×"});
   // Single quotes, and the signs of emphasis and quotation in plain text.
   constexpr std::u32string_view kDecoration = U"'*~<>-";
   const auto is_minus = [&] { return word[0] == '-' && word.size() > 1 && !is_letter(word[1]); };

@@ -104,6 +104,7 @@ TEST(Sentences, EndWhereAReaderStops) {
 
 TEST(Sentences, GoOnPastAbbreviations) {
   expect_readings({{"Dr. Lee met Mr. and Mrs. Cho.", "Doctor Lee met Mister and Missus Cho ."},
+                   {"They saw Dr. Who on Elm Dr. It ran.", "They saw Doctor Who on Elm Drive . | It ran ."},
                    {"MR. HYDE", "Mister HYDE"},
                    {"St. Paul is on Elm St. He waits.", "Saint Paul is on Elm Street . | He waits ."},
                    {"J. A. Smith came. So did I. Ann left.", "J. A. Smith came . | So did I . | Ann left ."},
@@ -126,8 +127,8 @@ TEST(Sentences, ReadTheSameHoweverTheyWereTyped) {
         "« It's a well-known café, » she said - at the office... Good .",
         "\"It's a well-\r\nknown café,\"\r\nshe said -- at\r\r\nthe of\u00AD\r\nfice...\r\nGood.\r\n\x1A",
         "\n\n  \"It's a\n\nwell-known\tcafé,\" she\u00A0said -- at the\foffice...\n\n\nGood.\n\n",
-        "\uFEFF\"It's a _well-known_ **café**,\" she👩‍👩‍👧said -- at the 🇩🇪 office...❤️ Good "
-        "👍🏽.",
+        "\uFEFF\"It's a _well-known_ **café**,\" she👩‍👧said -- at the office... Good.",
+        "\"It's a well-known café,\" she said -- at the 🇩🇪 office...❤️ Good 👍🏽.",
         "\x1B[1;32m\"It's a well-known café,\"\x1B[0m she said -- at the office... Good.\x1B[",
         "# \"Ｉt's a well-known ca\u200Dfé,\"\n> she said -- at the office...\n=====\nGood."}) {
     EXPECT_EQ(read(text), clean) << text;

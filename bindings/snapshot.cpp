@@ -5,6 +5,7 @@
 
 #include <array>
 #include <bit>
+#include <memory_resource>
 #include <string_view>
 #include <unordered_map>
 #include <unordered_set>
@@ -20,6 +21,8 @@ enum class Reading : uint8_t { kIgnored, kIdentity, kOpaque, kTensor, kBuffer, k
 
 // Well inside the C stack of a thread.
 constexpr int kMaxDepth = 500;
+constexpr size_t kPoolBytes = 32 << 10;
+constexpr size_t kUsualSharedObjects = 1024;
 
 // Two independent 64-bit lanes, each a multiply-and-fold hash.
 class Digest {
@@ -51,8 +54,10 @@ struct Snapshot {
   nb::list anchors;
   nb::object opaque = nb::none();
   bool needs_grad = false;
+  // For the tables, whose thousands of entries would otherwise each be allocated and freed.
+  std::pmr::monotonic_buffer_resource pool{kPoolBytes};
   // Everything with more than one reference, and the position at which it was met.
-  std::unordered_map<PyObject*, uint64_t> shared;
+  std::pmr::unordered_map<PyObject*, uint64_t> shared{kUsualSharedObjects, &pool};
   // Keeps those addresses from being reused.
   std::vector<nb::object> held;
 };
@@ -82,6 +87,8 @@ class Walker {
     if ((type == &PyDict_Type || type == &PyODict_Type) && PyDict_Size(object) == 0) return digest_.add('d');
     if (type == &PySet_Type && PySet_Size(object) == 0) return digest_.add('e');
     if (depth_ == kMaxDepth) return add_opaque(handle);
+    // Another thread can run whenever the walk calls Python, and drop what it is reading.
+    const nb::object alive = nb::borrow(handle);
     ++depth_;
     if (type == &PyTuple_Type) {
       add_tuple(handle);
@@ -148,9 +155,10 @@ class Walker {
   }
 
   // False if the object was met before, in which case the digest says where.
-  bool is_new(nb::handle object) {
+  bool is_new(nb::handle object, const Rule& rule) {
     ++position_;
-    if (Py_REFCNT(object.ptr()) == 1) return true;
+    // One reference is its owner's and one the walk's. Only a weak one could lead back, and only to an instance.
+    if (!rule.has_dict && Py_REFCNT(object.ptr()) == 2) return true;
     const auto [met, inserted] = snapshot_.shared.try_emplace(object.ptr(), position_);
     inserted ? snapshot_.held.push_back(nb::borrow(object)) : digest_.add('r', met->second);
     return inserted;
@@ -161,9 +169,7 @@ class Walker {
     if (rule.reading == Reading::kIgnored) return digest_.add('-');
     if (rule.reading == Reading::kIdentity) return static_cast<void>(add_identity(object));
     if (rule.reading == Reading::kOpaque) return add_opaque(object);
-    // A weak reference can lead back to an object that has one strong reference, so those are always remembered.
-    const nb::object extra_reference = rule.has_dict ? nb::borrow(object) : nb::object();
-    if (!is_new(object)) return;
+    if (!is_new(object, rule)) return;
     if (rule.reading == Reading::kTensor) {
       add_identity(object.type());
       add_tensor(object);
@@ -185,14 +191,23 @@ class Walker {
     if (PyDict_CheckExact(container.ptr())) {
       PyObject* key = nullptr;
       PyObject* value = nullptr;
+      // The values are scattered, and waiting for each in turn took longer than all the rest.
+      for (Py_ssize_t position = 0; PyDict_Next(container.ptr(), &position, nullptr, &value) != 0;) {
+        __builtin_prefetch(value);
+        __builtin_prefetch(&value[1]);  // A container's size, which may be on the next cache line.
+      }
       for (Py_ssize_t position = 0; PyDict_Next(container.ptr(), &position, &key, &value) != 0;) {
+        // Walking any other key may call Python, and so let another thread drop the value.
+        const nb::object alive = PyUnicode_CheckExact(key) ? nb::object() : nb::borrow(value);
         walk(key);
         walk(value);
       }
-    } else if (PyDict_Check(container.ptr())) {
-      for (const nb::handle item : container.attr("items")()) walk(item);
-    } else {
+    } else if (PyList_CheckExact(container.ptr())) {
       for (const nb::handle item : container) walk(item);
+    } else {
+      // A copy, since these refuse to be iterated while another thread changes them.
+      const nb::list items(PyDict_Check(container.ptr()) ? container.attr("items")() : nb::borrow(container));
+      for (const nb::handle item : items) walk(item);
     }
     digest_.add(']');
   }
@@ -237,7 +252,7 @@ class Walker {
   nb::handle classify_;
   Digest digest_;
   std::unordered_map<PyObject*, Rule> rules_;
-  std::unordered_set<PyObject*> anchored_;
+  std::pmr::unordered_set<PyObject*> anchored_{&snapshot_.pool};
   uint64_t position_ = 0;
   int depth_ = 0;
   bool in_class_ = false;
@@ -261,9 +276,13 @@ void bind_snapshot(nb::module_& module) {
   nb::class_<Snapshot>(module, "Snapshot")
       .def("__init__",
            [](Snapshot* self, nb::handle root, nb::handle classify) {
-             Snapshot snapshot;
-             const Walker walker(snapshot, root, classify);
-             new (self) Snapshot(std::move(snapshot));
+             new (self) Snapshot();
+             try {
+               const Walker walker(*self, root, classify);
+             } catch (...) {
+               self->~Snapshot();
+               throw;
+             }
            })
       .def_ro("digest", &Snapshot::digest)
       .def_ro("tensors", &Snapshot::tensors)

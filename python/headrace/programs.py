@@ -41,7 +41,8 @@ class Program:
         self._tenancy = programs.policy.tenancy
         self._outputs = outputs
         self._plan = Plan(graph, self._device, self._tenancy, self._report)
-        self._guarded = guarded
+        self.is_guarded = guarded
+        """It waits for its results, to check them for overflow, and may warn."""
         self._widened: Plan | None = None
 
     @property
@@ -62,7 +63,7 @@ class Program:
         addresses = [output.data_ptr() for output in outputs]
         self._plan.launch(inputs, addresses, numbers, weight_bytes)
         self._report.kernels.update(self._plan.kernels)
-        if self._guarded and not _all_finite(outputs):
+        if self.is_guarded and not _all_finite(outputs):
             self._widened = self._widened or self._plan.widened()
             self._widened.launch(inputs, addresses, numbers, weight_bytes)
             self._note_overflow(mended=_all_finite(outputs))

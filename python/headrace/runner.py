@@ -76,7 +76,7 @@ class Runner:
         if isinstance(programs, str):
             return self._run_plain(programs, function, args, kwargs, warn=False)
 
-        guess = None if self._policy.guards_overflow else self._shelf.guess(call)
+        guess = self._shelf.guess(call)
         state = fingerprint.snapshot_model(self._model)
         if guess is not None and guess.holds_for(state, call):
             self.tally.replay(guess.tape)

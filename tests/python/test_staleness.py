@@ -1,5 +1,6 @@
 """Whatever changes after warm-up takes effect on the next call."""
 
+import collections
 import types
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import headrace
+from headrace.capture import fingerprint
 from helpers import Lambda, assert_close, assert_native
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -140,3 +142,23 @@ def test_globals_need_refresh_or_no_replay(device, monkeypatch):
     assert headrace.refresh(replayed)(x)[0] == 3
     report = headrace.report(traced)
     assert (report.captures, report.replays, report.plans) == (2, 0, 1)
+
+
+@pytest.mark.parametrize("make", [set, collections.deque, collections.OrderedDict.fromkeys, dict.fromkeys, list])
+def test_container_emptied_in_the_middle_of_the_fingerprint(make):
+    """As another thread may do whenever the walk calls Python."""
+
+    class Meddler:
+        _fingerprint_attributes = ("state",)
+
+        @property
+        def state(self):
+            container = vars(model).pop("container", None)
+            if container:
+                container.clear()
+
+    model = torch.nn.Module()
+    empty_digest = fingerprint.snapshot_model(model).digest
+    model.container = make(Meddler() for _ in range(3))
+    assert fingerprint.snapshot_model(model).digest != empty_digest
+    assert fingerprint.snapshot_model(model).digest == empty_digest

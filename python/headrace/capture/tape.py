@@ -98,7 +98,11 @@ class Tape:
             if slot >= self.model_tensor_count and slot not in self.result_slots:
                 self._dead_after[index].append(slot)
         viewed = [step.reads[0] for step in self.steps if isinstance(step, ViewStep)]
-        self.needs_only_addresses = not any(isinstance(step, TorchStep) for step in self.steps) and all(
+        has_effects = any(
+            isinstance(step, TorchStep) or (isinstance(step, NativeStep) and step.program.is_guarded)
+            for step in self.steps
+        )
+        self.needs_only_addresses = not has_effects and all(
             slot >= self.model_tensor_count for slot in (*viewed, *self.result_slots)
         )
 

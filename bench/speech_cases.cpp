@@ -56,6 +56,17 @@ Case convolution_case(const Sizes& sizes) {
       .flops = 2.0 * static_cast<double>(sizes.length * weight.elements())};
 }
 
+// Kokoro's STFT and its inverse are convolutions with the Fourier waves: 20 samples to 11 complex bins, every 5.
+Case fourier_case(int64_t frames, bool inverse) {
+  std::vector<std::optional<Layout>> operands(Conv1d::kOperandCount);
+  operands[Conv1d::kX] = floats(inverse ? Shape{1, frames, 22} : Shape{1, 5 * frames + 15, 1});
+  operands[Conv1d::kWeight] = floats(inverse ? Shape{1, 22, 20} : Shape{22, 1, 20});
+  return {.name = fmt::format("conv1d/kokoro/{}stft_{}", inverse ? "inverse_" : "", frames),
+          .op = Conv1d{.stride = 5, .transposed = inverse},
+          .operands = std::move(operands),
+          .flops = 2.0 * static_cast<double>(frames) * 22 * 20};
+}
+
 Case lstm_case(int64_t steps, int64_t size) {
   Case result{.name = fmt::format("lstm/kokoro/{}x{}", steps, size),
               .op = Lstm{},
@@ -74,8 +85,9 @@ Case norm_factors_case(int64_t length, int64_t channels) {
 }
 
 std::vector<Case> speech_cases(DType /*dtype*/) {
-  std::vector<Case> cases{lstm_case(80, 256), lstm_case(200, 256), norm_factors_case(200, 1090),
-                          norm_factors_case(4000, 256), norm_factors_case(24001, 128)};
+  std::vector<Case> cases{lstm_case(80, 256),           lstm_case(200, 256),           norm_factors_case(200, 1090),
+                          norm_factors_case(4000, 256), norm_factors_case(24001, 128), fourier_case(24001, false),
+                          fourier_case(24001, true)};
   for (const Sizes& sizes : kConvolutions) cases.push_back(convolution_case(sizes));
   return cases;
 }

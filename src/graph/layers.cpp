@@ -143,4 +143,11 @@ Value gather(Graph& graph, Value table, Value indices) {
   return reshape(graph, y, shape);
 }
 
+Value gather_axis(Graph& graph, Value x, Value indices, int64_t axis) {
+  Value picked = gather(graph, move_axis(graph, x, axis, 0), indices);
+  const auto index_rank = std::ssize(graph.shape(indices));
+  for (int64_t i = 0; i < axis; ++i) picked = move_axis(graph, picked, index_rank + i, i);
+  return picked;
+}
+
 }  // namespace headrace::build

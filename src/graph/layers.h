@@ -25,5 +25,7 @@ Value reduce(Graph& graph, Value x, const Axes& axes, Reduce::Kind kind);
 Value attention(Graph& graph, Value query, Value key, Value value, Value mask, const Attention& attention);
 // table [entries, ...], indices of any shape -> [indices' axes..., table's other axes...]
 Value gather(Graph& graph, Value table, Value indices);
+// The same on any axis of x, which is replaced by the axes of the indices.
+Value gather_axis(Graph& graph, Value x, Value indices, int64_t axis);
 
 }  // namespace headrace::build

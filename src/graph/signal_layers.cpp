@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <numbers>
-
 #include "core/error.h"
 #include "graph/build.h"
 #include "graph/layers.h"
@@ -65,45 +63,6 @@ Value conv1d_as_image(Graph& graph, Value x, Value weight, Value bias, const Con
   return reshape(graph, y, {shape[0], shape[1], shape[3]});
 }
 
-Value floats(Graph& graph, Opcode opcode, const std::vector<Value>& operands) {
-  return apply(graph, opcode, operands, DType::kFloat32);
-}
-
-Value number(Graph& graph, double value) { return constant(graph, static_cast<float>(value), {DType::kFloat32, {}}); }
-
-Value counting(Graph& graph, const Shape& shape) {
-  return reshape(graph, graph.add(Iota{.length = element_count(shape)}), shape);
-}
-
-int64_t bin_count(const Framing& framing) { return framing.one_sided ? framing.length / 2 + 1 : framing.length; }
-
-// [bins, 2, length]: the cosine and the negated sine of each bin's wave, times the window.
-Value windowed_waves(Graph& graph, Value window, const Framing& framing) {
-  using enum Opcode;
-  if (framing.length < 1 || framing.length > kMaxFrameLength) {
-    throw ShapeError(fmt::format("A frame of {} samples is outside 1 to {}.", framing.length, kMaxFrameLength));
-  }
-  const auto length = static_cast<double>(framing.length);
-  const Value period = number(graph, length);
-  const Value count =
-      floats(graph, kMul, {counting(graph, {bin_count(framing), 1, 1}), counting(graph, {framing.length})});
-  const Value turns = floats(graph, kRound, {floats(graph, kDiv, {count, period})});
-  const Value rest = floats(graph, kSub, {floats(graph, kMul, {turns, period}), count});
-  const Value angle = floats(graph, kMul, {rest, number(graph, 2 * std::numbers::pi / length)});
-  // The real bins' imaginary parts must be exactly zero, or the phase of a negative one jumps between pi and -pi.
-  const Value is_half_turn = floats(graph, kEqual, {floats(graph, kAbs, {rest}), number(graph, length / 2)});
-  const Value sine = floats(graph, kSelect, {is_half_turn, number(graph, 0), floats(graph, kSin, {angle})});
-  const Value waves = floats(graph, kSelect, {counting(graph, {2, 1}), sine, floats(graph, kCos, {angle})});
-  return window == kNoValue ? waves : floats(graph, kMul, {waves, reshape(graph, window, {framing.length})});
-}
-
-Value plain_conv(Graph& graph, Value x, Value weight, const Conv1d& conv) {
-  std::vector<Value> operands(Conv1d::kOperandCount, kNoValue);
-  operands[Conv1d::kX] = widened(graph, x);
-  operands[Conv1d::kWeight] = weight;
-  return graph.add(conv, std::move(operands));
-}
-
 }  // namespace
 
 Value conv1d(Graph& graph, Value x, Value weight, Value bias, const Conv1d& conv) {
@@ -154,39 +113,6 @@ Value cumulative_sum(Graph& graph, Value x, int64_t axis, const CumulativeSum& s
 Value noise(Graph& graph, Value seed, const Shape& shape, Noise::Kind kind, int64_t stream) {
   return reshape(graph, graph.add(Noise{.kind = kind, .length = element_count(shape), .stream = stream}, {seed}),
                  shape);
-}
-
-Value stft(Graph& graph, Value signal, Value window, const Framing& framing) {
-  const Shape shape = shape_of_rank(graph, signal, 2);
-  const int64_t bins = bin_count(framing);
-  const Value waves = reshape(graph, windowed_waves(graph, window, framing), {2 * bins, 1, framing.length});
-  const Value y = plain_conv(graph, reshape(graph, signal, {shape[0], shape[1], 1}), waves, {.stride = framing.hop});
-  return reshape(graph, cast(graph, y, graph.dtype(signal)), {shape[0], graph.shape(y)[1], bins, 2});
-}
-
-Value inverse_stft(Graph& graph, Value spectrum, Value window, const Framing& framing) {
-  using enum Opcode;
-  const Shape shape = shape_of_rank(graph, spectrum, 4);
-  const int64_t bins = bin_count(framing);
-  if (!framing.one_sided || shape[2] != bins || shape[3] != 2) {
-    throw ShapeError(
-        fmt::format("{} is not one side of frames of {}.", to_string(graph.type(spectrum)), framing.length));
-  }
-  // Each bin but the real ones also stands for its mirror image.
-  const auto length = static_cast<double>(framing.length);
-  const Value bin = counting(graph, {bins, 1, 1});
-  const Value mirrored = floats(graph, kAnd, {bin, floats(graph, kNotEqual, {bin, number(graph, length / 2)})});
-  const Value share = floats(graph, kSelect, {mirrored, number(graph, 2 / length), number(graph, 1 / length)});
-  const Value waves = floats(graph, kMul, {windowed_waves(graph, window, framing), share});
-  const Conv1d overlap{.stride = framing.hop, .transposed = true};
-  const Value sums = plain_conv(graph, reshape(graph, spectrum, {shape[0], shape[1], 2 * bins}),
-                                reshape(graph, waves, {1, 2 * bins, framing.length}), overlap);
-  const Value squares =
-      window == kNoValue ? broadcast(graph, number(graph, 1), {framing.length}) : floats(graph, kMul, {window, window});
-  const Value envelope = plain_conv(graph, constant(graph, 1, {DType::kFloat32, {1, shape[1], 1}}),
-                                    reshape(graph, squares, {1, 1, framing.length}), overlap);
-  const Value y = apply(graph, kDiv, {sums, envelope}, graph.dtype(spectrum));
-  return reshape(graph, y, {shape[0], graph.shape(y)[1]});
 }
 
 }  // namespace headrace::build

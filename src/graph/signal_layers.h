@@ -32,17 +32,4 @@ Value cumulative_sum(Graph& graph, Value x, int64_t axis, const CumulativeSum& s
 // seed is a rank-0 int64, such as Graph::add_number gives. Each draw in a graph needs a stream of its own.
 Value noise(Graph& graph, Value seed, const Shape& shape, Noise::Kind kind, int64_t stream);
 
-// The longest frame whose angles float32 counts exactly.
-constexpr int64_t kMaxFrameLength = 4096;
-
-struct Framing {
-  int64_t length = 1, hop = 1;
-  bool one_sided = true;  // Only bins 0 to length / 2.
-};
-
-// A real signal [batch, samples], window [length]? -> [batch, frames, bins, 2], real parts first. Nothing is padded.
-Value stft(Graph& graph, Value signal, Value window, const Framing& framing);
-// The reverse, for one side: overlapped, added, and divided by the sum of the squared windows. Nothing is cropped.
-Value inverse_stft(Graph& graph, Value spectrum, Value window, const Framing& framing);
-
 }  // namespace headrace::build

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "graph/build.h"
-#include "graph/indexing.h"
+#include "graph/layers.h"
 #include "onnx/evaluator.h"
 
 namespace headrace::onnx {

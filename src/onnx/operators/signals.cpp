@@ -88,13 +88,14 @@ Tensor waves(int64_t bins, int64_t length) {
 
 // A strided convolution with the windowed waves.
 Tensor stft(Call& call) {
+  constexpr int64_t kMaxFrameLength = 4096;  // The waves take its square.
   const Tensor& signal = call.in(0);
   const Tensor& window = call.optional(2);
   expect(is_compute_float(signal.dtype()) && (signal.rank() == 2 || (signal.rank() == 3 && signal.size(2) == 1)),
          "Only real signals in float32 or 16 bits are supported, as [batch, samples, 1].");
   const int64_t hop = call.integer(1);
   const int64_t length = call.optional(3) ? call.integer(3) : window ? window.elements() : signal.size(1);
-  expect(length >= 1 && length <= build::kMaxFrameLength && (!window || window.shape() == Dims{length}),
+  expect(length >= 1 && length <= kMaxFrameLength && (!window || window.shape() == Dims{length}),
          "A frame must have 1 to 4096 samples, and as many as the window.");
   const int64_t bins = call.node().integer("onesided", 1) != 0 ? length / 2 + 1 : length;
   const Tensor basis = window ? call.apply(Opcode::kMul, waves(bins, length), window) : waves(bins, length);

@@ -1,11 +1,6 @@
-#include <cmath>
-#include <complex>
-#include <numbers>
 #include <numeric>
 
 #include "backends/noise.h"
-#include "graph/indexing.h"
-#include "graph/signal_layers.h"
 #include "support/op_test.h"
 
 namespace headrace::testing {
@@ -97,60 +92,6 @@ TEST_P(SignalTest, NoiseIsStandardNormal) {
 TEST(Philox, GivesThePublishedAnswer) {
   const RandomWords x = philox(0, 0, 0);
   EXPECT_THAT((std::array{x.a, x.b, x.c, x.d}), ElementsAre(0x6627e8d5, 0xe169c58d, 0xbc57ac4c, 0x9b00dbd8));
-}
-
-TEST_P(SignalTest, StftIsTheFourierTransformOfEachFrame) {
-  for (const build::Framing& framing : {build::Framing{20, 5}, {15, 4, false}, {512, 128}}) {
-    GraphCase test;
-    const HostTensor signal = normal({2, 700});
-    const HostTensor window = normal({framing.length});
-    const Value x = test.add_input(signal);
-    test.graph.add_output(build::stft(test.graph, x, test.add_input(window), framing));
-    const HostTensor actual = run_graph(device(), test).outputs[0];
-    const Shape& shape = actual.type.shape;
-    ASSERT_THAT(shape, ElementsAre(2, (700 - framing.length) / framing.hop + 1,
-                                   framing.one_sided ? framing.length / 2 + 1 : framing.length, 2));
-    HostTensor expected{actual.type};
-    for (int64_t i = 0; i < shape[0] * shape[1] * shape[2]; ++i) {
-      const int64_t bin = i % shape[2];
-      const int64_t start = i / shape[2] / shape[1] * 700 + i / shape[2] % shape[1] * framing.hop;
-      std::complex<double> sum;
-      for (int64_t n = 0; n < framing.length; ++n) {
-        const double angle = -2 * std::numbers::pi * static_cast<double>(bin * n) / static_cast<double>(framing.length);
-        sum += signal.values[start + n] * window.values[n] * std::polar(1.0, angle);
-      }
-      expected.values.insert(expected.values.end(), {sum.real(), sum.imag()});
-      if (2 * bin % framing.length == 0) {
-        ASSERT_EQ(actual.values[2 * i + 1], 0);
-      }
-    }
-    EXPECT_TRUE(is_close(actual, expected, usual_tolerance(dtype())));
-  }
-}
-
-TEST_P(SignalTest, InverseStftUndoesStft) {
-  for (const build::Framing& framing : {build::Framing{20, 5}, {15, 5}}) {
-    GraphCase test;
-    const HostTensor signal = normal({2, 300});
-    const Value x = test.add_input(signal);
-    const Value window = test.add_input(uniform(dtype(), {framing.length}, 0.5, 1));
-    test.graph.add_output(
-        build::inverse_stft(test.graph, build::stft(test.graph, x, window, framing), window, framing));
-    EXPECT_TRUE(is_close(run_graph(device(), test).outputs[0], signal, usual_tolerance(dtype())));
-  }
-}
-
-TEST_P(SignalTest, RepeatsFlipsAndPadding) {
-  const auto built = [&](auto builder, auto... arguments) {
-    GraphCase test;
-    const Value x = test.add_input(make_tensor({dtype(), {1, 4, 1}}, {1, 2, 3, 4}));
-    test.graph.add_output(builder(test.graph, x, 1, arguments...));
-    return run_values(test);
-  };
-  EXPECT_THAT(built(build::flip), ElementsAre(4, 3, 2, 1));
-  EXPECT_THAT(built(build::repeat_each, 2), ElementsAre(1, 1, 2, 2, 3, 3, 4, 4));
-  EXPECT_THAT(built(build::pad_reflect, 3, 2), ElementsAre(4, 3, 2, 1, 2, 3, 4, 3, 2));
-  EXPECT_THAT(built(build::pad_edge, 1, 2), ElementsAre(1, 1, 2, 3, 4, 4, 4));
 }
 
 }  // namespace

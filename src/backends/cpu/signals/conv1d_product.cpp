@@ -5,6 +5,7 @@
 // A task takes a block of tiles and a few panels of output channels, and goes through the input channels in chunks
 // that stay in its L2 cache. Where many blocks need the same weights, these are transformed once, into scratch. Where
 // the weights outweigh x, each task transforms its own as it goes.
+#include <limits>
 #include <numeric>
 
 #include "backends/cpu/signals/conv1d_kernel.h"
@@ -215,22 +216,34 @@ class ProductKernel final : public Conv1dKernel {
 
   bool should_share_weights() const {
     const int64_t floats = op().groups * panel_count_ * form_.planes() * form_.segments * weight_[1] * kPanelColumns;
-    return floats <= kMostSharedFloats && result().shape[0] * tile_count_ > most_own_tiles_;
+    return floats <= kMostSharedFloats && result().shape[0] * tile_count_ > kTilesWithOwnWeights * tile_factor_;
   }
 
   // Whole sets of interleaved tiles, and if possible whole blocks of the product's rows.
-  Split split_tiles() const {
-    const int64_t most = shares_weights_ ? kTilesWithSharedWeights * tile_factor_ : most_own_tiles_;
+  Split split_tiles(int64_t most) const {
     const int64_t both = std::lcm(form_.interleaved(), kProductRows);
     const int64_t multiple = both <= most ? both : form_.interleaved();
     return Split::evenly(tile_count_, std::max<int64_t>(most / multiple, 1) * multiple, multiple);
   }
 
-  // Each band stages and transforms x again, so they are as wide as the cache and the sharing of work allow.
-  Split split_panels() const {
-    const int64_t others = result().shape[0] * op().groups * blocks_.count();
-    const int64_t bands = ceil_div(2 * thread_count(), others);
-    return Split::evenly(panel_count_, std::min<int64_t>(ceil_div(panel_count_, bands), kMostPanelsInBand));
+  // The blocks of tiles and bands of panels with which the last thread finishes soonest. Large tasks repeat less: each
+  // transforms its own x, and reads or transforms its weights.
+  std::pair<Split, Split> split_work() const {
+    const int64_t most = (shares_weights_ ? kTilesWithSharedWeights : kTilesWithOwnWeights) * tile_factor_;
+    const int64_t weight_cost = (shares_weights_ ? 1 : 8) * tile_factor_;  // In tiles.
+    const int64_t threads = thread_count();
+    std::pair<Split, Split> best;
+    int64_t least_time = std::numeric_limits<int64_t>::max();
+    for (const int64_t parts : {1, 2, 4}) {
+      const Split blocks = split_tiles(std::min(most, round_up(ceil_div(tile_count_, parts), kProductRows)));
+      for (int64_t width = kMostPanelsInBand; width > 0; --width) {
+        const Split bands = Split::evenly(panel_count_, width);
+        const int64_t waves = ceil_div(result().shape[0] * op().groups * blocks.count() * bands.count(), threads);
+        const int64_t time = waves * (bands.step * (blocks.step + weight_cost) + blocks.step / 4);
+        if (time < least_time) std::tie(least_time, best) = std::pair(time, std::pair(blocks, bands));
+      }
+    }
+    return best;
   }
 
   static constexpr int64_t kPackedChannels = 16;
@@ -241,13 +254,13 @@ class ProductKernel final : public Conv1dKernel {
   int64_t panel_count_ = columns_.count() * phases().count;  // In each group.
   int64_t tile_count_ = ceil_div(phases().windows, form_.tile() * form_.interleaved()) * form_.interleaved();
   int64_t tile_factor_ = form_.is_direct() ? kDirectTileFactor : 1;
-  int64_t most_own_tiles_ = kTilesWithOwnWeights * tile_factor_;
   bool shares_weights_ = should_share_weights();
   Split chunks_ = split_channels(form_.is_direct() ? kDirectDepth
                                  : shares_weights_ ? kDepthWithSharedWeights
                                                    : kDepthWithOwnWeights);
-  Split blocks_ = split_tiles();
-  Split bands_ = split_panels();
+  std::pair<Split, Split> work_ = split_work();
+  Split blocks_ = work_.first;
+  Split bands_ = work_.second;
   // A thread takes a run of neighbouring blocks, so that it can fetch ahead.
   Split runs_{blocks_.count(), std::clamp<int64_t>(blocks_.count() / (16 * thread_count()), 1, 8)};
   bool weights_stay_ = shares_weights_ && form_.planes() * form_.segments * phases().count * weight_[0] * weight_[1] <=

@@ -68,10 +68,10 @@ TEST_P(Conv1dTest, ManyChannels) {
 
 TEST_P(Conv1dTest, LongEnoughForEveryTileOfAGpu) {
   const Conv1d op = same_length(3, 2);
-  expect(check(op, fused(op, {1, 70'001, 18, 5, 3})), "direct_shared", "mma");
-  expect(check(op, fused(op, {2, 10'001, 18, 5, 3})), "direct_shared", "mma");
-  expect(check(op, fused(op, {1, 18'001, 36, 68, 3})), "winograd_shared", "mma");
-  expect(check(op, fused(op, {1, 5001, 36, 68, 3})), "winograd_shared", "mma");
+  expect(check(op, fused(op, {2, 13'001, 18, 5, 3})), "direct_shared", "mma_128x32");
+  expect(check(op, fused(op, {1, 6501, 20, 68, 3})), "winograd_shared", "mma_64x64");
+  expect(check(op, fused(op, {1, 3301, 132, 68, 3})), "winograd_shared", "mma_32x64_deep");
+  expect(check(op, fused(op, {1, 301, 132, 68, 3})), "winograd", "mma_32x32_deep");
 }
 
 TEST_P(Conv1dTest, DeepSumsKeepTheirPrecisionUnlessTf32IsAllowed) {
@@ -97,6 +97,12 @@ TEST_P(Conv1dTest, EachFusedStepAlone) {
   }
 }
 
+TEST_P(Conv1dTest, KokorosStftAndItsInverse) {
+  expect(check(Conv1d{.stride = 5}, plain({}, {1, 3000, 1, 22, 20})), "direct", "mma");
+  const Conv1d inverse{.stride = 5, .transposed = true};
+  expect(check(inverse, plain(inverse, {1, 600, 22, 1, 20})), "direct", "mma");
+}
+
 TEST_P(Conv1dTest, SnakeOfLargeAngles) {
   Operands operands = fused({}, {1, 64, 16, 16, 1});
   operands[Conv1d::kFrequency] = normal({16}, 0, 10);
@@ -108,7 +114,6 @@ TEST_P(Conv1dTest, StridedAndThin) {
   expect(check(source, fused(source, {2, 601, 22, 70, 12})), "direct", "mma");
   const Conv1d halving{.stride = 2, .pad_before = 1, .pad_after = 1};
   check(halving, fused(halving, {1, 91, 1, 1, 3}));
-  check(Conv1d{.stride = 5}, plain({}, {1, 3000, 1, 22, 20}));
   check(Conv1d{.stride = 160}, plain({}, {1, 2000, 1, 42, 400}));
   const Conv1d last{.pad_before = 3, .pad_after = 3, .negative_slope = 0.01F, .activation = Activation::kSilu};
   expect(check(last, plain(last, {2, 2001, 32, 1, 7})), "single", "mma");

@@ -99,6 +99,18 @@ TEST_P(CpuKernelsTest, WinogradWithUpsampling) {
   EXPECT_EQ(check_conv(kUpsampling, {3, 1, 2, 40}, {70, 40, 3, 3}), "conv2d_upsample_winograd_2x2");
 }
 
+TEST_P(CpuKernelsTest, SpeechOnEveryInstructionSet) {
+  if (dtype() != DType::kFloat32) return;  // These ops have no other.
+  for_each_instruction_set([&] {
+    for (const int64_t taps : {1, 2, 3, 5, 7}) {
+      check_kernel(Conv1d{.dilation = 2, .pad_before = 2 * taps - 2, .negative_slope = 0.2F},
+                   {normal({1, 99, 19}), as_weight(unit_weight({21, 19, taps})), normal({21}), normal({1, 3, 19}),
+                    normal({19}), normal({19}), normal({1, 99, 21}), kAbsent});
+    }
+    check_kernel(Lstm{}, {normal({3, 2, 76}), as_weight(unit_weight({76, 19})), normal({76}), kAbsent, kAbsent});
+  });
+}
+
 TEST_P(CpuKernelsTest, DirectConvolution) {
   EXPECT_EQ(check_conv(kSame, {2, 9, 20, 3}, {70, 3, 3, 3}), "conv2d_direct");
   EXPECT_EQ(check_conv(kUpsampling, {1, 5, 6, 3}, {9, 3, 3, 3}), "conv2d_direct");

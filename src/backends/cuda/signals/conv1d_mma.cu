@@ -1,8 +1,8 @@
 // A float32 1D convolution on the tensor cores, with Conv1d's whole prologue and epilogue.
 //
 // Each operand is split into a TF32 number and a remainder, and three products of those stand for one of float32.
-// Tensor cores truncate as they add, so their sums are kept short and added up by ordinary instructions. Compute-bound
-// from about 64 channels, at a third of the TF32 rate. Where TF32 is allowed, the remainders are left out.
+// Tensor cores truncate as they add, so their sums are kept short and added up by ordinary instructions. At best it
+// runs at a third of the TF32 rate. Where TF32 is allowed, the remainders are left out.
 //
 // A block holds its rows of x in shared memory, a round of channels at a time, so the prologue runs once for all the
 // taps. The weight is first copied to scratch in the order in which warps want it, and goes from there to registers.
@@ -24,14 +24,15 @@ constexpr int kStepQuads = kStripFragments * kWarpSize;
 constexpr int kLoadsAtOnce = 4;
 
 // Warps divide a block's windows, its columns and its steps.
-template <int kWarpWindows, int kDown, int kAcross, int kDeep, int kResident>
+template <int kDown, int kAcross, int kDeep>
 struct Tile {
+  static constexpr int kWarpWindows = 32;  // Twice as many need more registers than they save loads.
   static constexpr int kFragments = kWarpWindows / 16;
   static constexpr int kWarpsDown = kDown, kWarpsAcross = kAcross, kWarpsDeep = kDeep;
   static constexpr int kWindows = kWarpWindows * kDown;
   static constexpr int kColumns = kStripColumns * kAcross;
   static constexpr int kThreads = kWarpSize * kDown * kAcross * kDeep;
-  static constexpr int kBlocksPerSm = kResident;
+  static constexpr int kBlocksPerSm = 512 / kThreads;
   static constexpr int kRoundChannels = 2 * kSliceChannels * kDeep;
   static constexpr int kSumsPitch = kColumns + 8;  // Spreads a fragment's rows over the banks.
 };
@@ -321,30 +322,16 @@ std::unique_ptr<Kernel> make_conv1d_mma(const Conv1d& op, const KernelSpec& spec
   if (op.groups > 1) return nullptr;
   const Conv1dProblem p(op, spec);
   const bool narrow = p.phases.count * round_up(p.out, 4) <= kStripColumns;
-  const int64_t sms = device.sm_count;
-  const auto large = [&](int64_t least) {
-    return narrow ? try_tile<Tile<64, 4, 1, 1, 3>>("conv1d_mma_256x32", p, device, least)
-                  : try_tile<Tile<64, 2, 2, 1, 3>>("conv1d_mma_128x64", p, device, least);
+  const auto shallow = [&](int64_t least_blocks) {
+    return narrow ? try_tile<Tile<4, 1, 1>>("conv1d_mma_128x32", p, device, least_blocks)
+                  : try_tile<Tile<2, 2, 1>>("conv1d_mma_64x64", p, device, least_blocks);
   };
-  const auto medium = [&](int64_t least) {
-    return narrow ? try_tile<Tile<32, 4, 1, 1, 4>>("conv1d_mma_128x32", p, device, least)
-                  : try_tile<Tile<32, 2, 2, 1, 4>>("conv1d_mma_64x64", p, device, least);
-  };
-  const auto deep = [&] { return try_tile<Tile<32, 1, 1, 8, 2>>("conv1d_mma_32x32_deep", p, device, 0); };
-  if (const char* forced = std::getenv("HEADRACE_CONV1D_TILE")) {
-    if (*forced == 'x') {
-      if (auto kernel = try_tile<Tile<64, 2, 2, 1, 2>>("conv1d_mma_128x64_roomy", p, device, 0)) return kernel;
-    }
-    if (*forced == 'y') {
-      if (auto kernel = try_tile<Tile<32, 1, 2, 4, 2>>("conv1d_mma_32x64_deep", p, device, 0)) return kernel;
-    }
-    if (auto kernel = *forced == 'l' ? large(0) : *forced == 'm' ? medium(0) : deep()) return kernel;
-  }
-  // The largest tile that still gives every SM work.
-  if (auto kernel = large(2 * sms)) return kernel;
-  if (auto kernel = medium(sms)) return kernel;
-  if (auto kernel = deep()) return kernel;
-  return medium(0);
+  // Where there are channels enough for it, warps that divide the steps keep more of them in flight.
+  constexpr int64_t kMostShallowChannels = 64;
+  std::unique_ptr<Kernel> kernel = p.in <= kMostShallowChannels ? shallow(device.sm_count) : nullptr;
+  if (!kernel && !narrow) kernel = try_tile<Tile<1, 2, 4>>("conv1d_mma_32x64_deep", p, device, device.sm_count);
+  if (!kernel) kernel = try_tile<Tile<1, 1, 8>>("conv1d_mma_32x32_deep", p, device, 0);
+  return kernel ? std::move(kernel) : shallow(0);
 }
 
 }  // namespace headrace::cuda

@@ -8,8 +8,8 @@ namespace headrace {
 
 enum class Swap { kIncluded, kExcluded };
 
-// The least of what the machine has available and what each enclosing control group leaves. Page cache counts as
-// free. `root` is the folder that holds proc/ and sys/.
+// The least of what the machine has available and what each enclosing control group, and the process's own limit on
+// data, leave. Page cache counts as free. `root` is the folder that holds proc/ and sys/.
 int64_t available_memory_bytes(const std::filesystem::path& root = "/", Swap swap = Swap::kIncluded);
 
 }  // namespace headrace

@@ -53,14 +53,16 @@ def card_with_only(free_bytes: int, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def accelerated_within(
-    build: Callable[[], T], budget_bytes: int, device: torch.device, slack_bytes: int = 0
+    build: Callable[[], T], check: Callable[[T], object], budget_bytes: int, device: torch.device, slack_bytes: int = 0
 ) -> Iterator[tuple[T, Callable[[], float]]]:
     """A model or pipeline under a budget, on a card with no more than that and the slack for it.
 
-    Also gives a function that tells how many MiB it holds.
+    `check` sees it before the card is filled, since comparing results takes memory. Also gives a function that tells
+    how many MiB it holds.
     """
     empty_mib = _settled_mib(device)
     target = headrace.accelerate(build(), device=device, memory_budget=budget_bytes)
+    check(target)
     loaded_mib = _settled_mib(device) - empty_mib
     with card_with_only(budget_bytes + slack_bytes - int(loaded_mib * MIB), device):
         start_mib = used_mib(device) - loaded_mib

@@ -89,8 +89,14 @@ def capped_sweep(
     uncapped = [timed(partial(_paint, pipe, size, steps), device) for size in sizes]
     del pipe
 
-    with accelerated_within(partial(workload.build, device), budget_bytes, device) as (pipe, held_mib):
-        results = {name: part.call(getattr(pipe, name), inputs[name]).cpu() for name, part in parts.items()}
+    errors = []
+
+    def check(pipe: Any) -> None:
+        for name, part in parts.items():
+            errors.append(references[name].check("Headrace", part.call(getattr(pipe, name), inputs[name])))
+            require_native(getattr(pipe, name))
+
+    with accelerated_within(partial(workload.build, device), check, budget_bytes, device) as (pipe, held_mib):
         _paint(pipe, _WARM_UP_SIZE, _QUICK_STEPS)
         capped, card_mib, host_mib = [], [], []
         for turn in range(rounds):
@@ -101,9 +107,6 @@ def capped_sweep(
                     _paint(pipe, size, _QUICK_STEPS)
                 card_mib.append(held_mib())
                 host_mib.append(used_mib(_HOST))
-    for name in parts:
-        require_native(getattr(pipe, name))
-    errors = [references[name].check("Headrace", result.to(device)) for name, result in results.items()]
     difference = max(relative_error(ours, theirs) for (ours, _), (theirs, _) in zip(capped, uncapped, strict=True))
     if not (difference <= _LARGEST_DIFFERENCE and all(picture.isfinite().all() for picture, _ in capped)):
         raise Error(f"a capped picture is {difference:.1e} from the uncapped one, or is not finite")

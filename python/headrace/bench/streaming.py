@@ -55,7 +55,10 @@ def streamed_step(
         measured[name] = max(measured["uncapped_ms"], (needed_bytes - budget_bytes) / link_rate)
     del model
 
-    with accelerated_within(partial(workload.build, device), budget_bytes, device) as (model, held_mib):
+    def check(model: nn.Module) -> None:
+        reference.check("Headrace", workload.call(model, inputs))
+
+    with accelerated_within(partial(workload.build, device), check, budget_bytes, device) as (model, held_mib):
         measured |= warm_ms("headrace", model, repeats)
         result = workload.call(model, inputs)
         measured |= {"headrace_mib": held_mib(), "budget_mib": budget_bytes / 2**20, "link_gb_per_s": link_rate / 1e6}

@@ -81,13 +81,17 @@ std::vector<BufferId> work_in_place(const Plan& plan, std::vector<Slot>& slots) 
   return slot_of;
 }
 
-// Largest first, each at the lowest offset that is free for its whole life.
-int64_t pack(std::vector<Slot>& slots) {
+// Largest first, each at the lowest offset that is free for its whole life. Those that live for most of the run, such
+// as a clip's finished frames, go below all others, so that their size does not change how the rest are packed.
+int64_t pack(std::vector<Slot>& slots, int64_t step_count) {
   std::vector<Slot*> waiting;
   for (Slot& slot : slots) {
     if (slot.bytes > 0) waiting.push_back(&slot);
   }
-  std::stable_sort(waiting.begin(), waiting.end(), [](const Slot* a, const Slot* b) { return a->bytes > b->bytes; });
+  const auto rank = [&](const Slot* slot) {
+    return std::pair(2 * (slot->last_step - slot->first_step) > step_count, slot->bytes);
+  };
+  std::stable_sort(waiting.begin(), waiting.end(), [&](const Slot* a, const Slot* b) { return rank(a) > rank(b); });
   std::vector<Slot> by_offset;
   int64_t total_bytes = 0;
   for (Slot* slot : waiting) {
@@ -103,7 +107,7 @@ int64_t pack(std::vector<Slot>& slots) {
 void assign_offsets(Plan& plan, std::optional<int64_t> wanted_bytes) {
   std::vector<Slot> slots = one_slot_each(plan);
   const std::vector<BufferId> slot_of = work_in_place(plan, slots);
-  plan.arena_bytes = pack(slots);
+  plan.arena_bytes = pack(slots, std::ssize(plan.steps));
   if (wanted_bytes) plan.arena_bytes = pack_tighter(slots, plan.arena_bytes, *wanted_bytes);
   for (size_t i = 0; i < plan.buffers.size(); ++i) plan.buffers[i].offset_bytes = slots[slot_of[i]].offset_bytes;
 }
@@ -117,7 +121,7 @@ Slots slots_of(const Plan& plan) {
 
 void assign_host_offsets(Plan& plan) {
   std::vector<Slot> slots = one_slot_each(plan, true);
-  plan.host_bytes = pack(slots);
+  plan.host_bytes = pack(slots, std::ssize(plan.steps));
   for (size_t i = 0; i < plan.buffers.size(); ++i) {
     if (plan.buffers[i].kind == Buffer::Kind::kHost) plan.buffers[i].offset_bytes = slots[i].offset_bytes;
   }

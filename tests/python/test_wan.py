@@ -36,15 +36,14 @@ def test_vae_encodes(device, dtype, residual):
 
 
 def test_vae_memory_does_not_grow_with_the_clip(device):
-    def peak_and_output_bytes(frames):
+    def peak_bytes_but_the_frames(frames):
+        """The arena holds the frames once, until the last step rearranges them into the result."""
         model = headrace.accelerate(tiny_wan.vae().to(device))
         clip = decode(model, torch.randn(1, tiny_wan.LATENTS, frames, 6, 6, device=device))
-        return headrace.report(model).peak_bytes, clip.nbytes
+        return headrace.report(model).peak_bytes - clip.nbytes
 
-    (short_peak, short_output), (long_peak, long_output) = map(peak_and_output_bytes, (4, 12))
-    # The arena holds the frames once, until the last step rearranges them into the result. Gaps in its packing come
-    # and go with the length, by a buffer or two; a second copy of the frames, or any cache kept for good, is far more.
-    assert long_peak - short_peak < 1.5 * (long_output - short_output)
+    short, *longer = map(peak_bytes_but_the_frames, (4, 7, 10))
+    assert max(longer) <= 1.02 * short
 
 
 @DTYPES

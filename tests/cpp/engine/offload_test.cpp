@@ -17,7 +17,7 @@ namespace {
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-constexpr int64_t kRows = 2048, kWidth = 32;
+constexpr int64_t kRows = 1024, kWidth = 32;
 constexpr int64_t kFrameBytes = kRows * kWidth * 4;
 constexpr int64_t kLayers = 10;
 
@@ -92,6 +92,13 @@ TEST_F(Offload, CachesThatExceedTheBudgetWaitOnTheHostAndRunsStillReplay) {
 TEST_F(Offload, HostMemoryDoesNotGrowWithTheClip) {
   const auto host_bytes = [&](int frames) { return within(8 * kFrameBytes, decoder(frames)).run().host_bytes(); };
   EXPECT_LE(host_bytes(10), host_bytes(4) + 2 * kFrameBytes);
+}
+
+TEST_F(Offload, MostCopiesRunBesideKernels) {
+  const Plan plan = offloaded_plan();
+  const auto overlaps = [](const Transfer& copy) { return copy.start_step < copy.wait_step; };
+  EXPECT_GT(2 * std::ranges::count_if(plan.stores, overlaps), std::ssize(plan.stores));
+  EXPECT_GT(2 * std::ranges::count_if(plan.fetches, overlaps), std::ssize(plan.fetches));
 }
 
 TEST_F(Offload, ValuesLargerThanTheBudgetAreUsedOnTheHostStripByStrip) {

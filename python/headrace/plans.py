@@ -73,8 +73,8 @@ class Plan:
         if built and not (built.executable.is_outgrown() if built.is_fitted else self._is_awake()):
             if self._try(built, arguments):
                 return built.executable
-            if self._device.type == "cuda" and not built.is_fitted:
-                spill.make_room(self._growth_bytes(built), self._device.index)
+            if self._device.type == "cuda":
+                spill.make_room(0 if built.is_fitted else self._growth_bytes(built), self._device.index)
                 if self._try(built, arguments):
                     return built.executable
         built = self._built = self._fit(arguments[0])

@@ -82,7 +82,9 @@ void Residency::settle(std::span<const void* const> inputs) {
     const int64_t room_bytes = budget.room_bytes(argument_bytes_);
     const bool has_grown =
         static_cast<double>(room_bytes) > kWorthwhileGrowth * static_cast<double>(planned_room_bytes_);
-    if (!streamed_ || streamed_->device_bytes > room_bytes || (streamed_->streamed_bytes > 0 && has_grown)) {
+    // Memory that others have taken is for the caller to deal with, who can empty caches or choose another split.
+    const bool has_shrunk = streamed_ && streamed_->device_bytes > room_bytes && !budget.is_short_of_memory();
+    if (!streamed_ || has_shrunk || (streamed_->streamed_bytes > 0 && has_grown)) {
       plan_again(room_bytes);
     }
     if (streamed_->device_bytes > room_bytes) budget.refuse(streamed_->device_bytes, argument_bytes_);

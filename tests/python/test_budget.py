@@ -225,8 +225,16 @@ def test_frame_cache_waits_on_the_host_and_gives_the_same_frames():
 
 @pytest.mark.gpu
 def test_picture_whose_activations_are_each_larger_than_the_budget():
-    layers = [part for _ in range(12) for part in (nn.GroupNorm(8, 64), nn.SiLU(), nn.Conv2d(64, 64, 3, padding=1))]
-    plain, model = on_budget(nn.Sequential(nn.Conv2d(1, 64, 1), *layers, nn.Conv2d(64, 1, 1)), 32)
+    def forward(self, x):
+        x = first = self.spread(x)
+        for layer in self.layers:
+            x = layer(x)
+        return self.gather(x + first)
+
+    # Too many ops for a split to compute the first one's result again for the last.
+    layers = nn.ModuleList(nn.Sequential(nn.GroupNorm(8, 64), nn.Conv2d(64, 64, 3, padding=1)) for _ in range(40))
+    parts = {"spread": nn.Conv2d(1, 64, 1), "layers": layers, "gather": nn.Conv2d(64, 1, 1)}
+    plain, model = on_budget(Lambda(forward, **parts), 32)
     x = torch.randn(1, 1, 1024, 256, device="cuda")  # 64 MiB between the layers.
     assert_close(model(x), plain(x))
     report = headrace.report(model)

@@ -90,8 +90,8 @@ def test_pipeline_left_on_the_cpu_runs_on_a_card_smaller_than_it():
     with card_with_only(300 * MIB, GPU):
         headrace.accelerate(pipe, device="cuda")
         results = [{name: model(x) for name, model in pipe.components.items()} for _ in range(3)]
-        # And PyTorch gets the memory of idle weights.
-        torch.empty(200 * MIB, dtype=torch.uint8, device="cuda")
+        # And PyTorch gets the memory of idle weights. What it then keeps cached must not make a model stream.
+        torch.empty(180 * MIB, dtype=torch.uint8, device="cuda")
         results.append({name: model(x) for name, model in pipe.components.items()})
     for result in results:
         assert_close(result, expected)

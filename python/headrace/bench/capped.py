@@ -17,8 +17,8 @@ from headrace.measure import relative_error, timed
 
 _TIMED_CALLS = 3
 _WARM_CALLS = 1  # A plan's second use records its CUDA graphs, and each model here has had its first.
-# For what the budget leaves out: PyTorch rounds the result's memory up, and the driver keeps some for itself.
-_DRIVER_BYTES = 32 << 20
+# For what the budget leaves out: the code of kernels, which is loaded on first use.
+_DRIVER_BYTES = 96 << 20
 # Two bfloat16 decodes that are each about 1e-2 from float32, in different directions.
 _LARGEST_DIFFERENCE = 3e-2
 

@@ -144,6 +144,8 @@ TEST_F(Budgets, PlansAgainWhenAnotherProgramHasTakenMemory) {
   first.run();
   second.run();
   card.device_capacity_bytes = 10 * kLayerBytes;
+  EXPECT_THROW(first.run(), OutOfMemoryError);
+  first.fit();
   first.run();
   EXPECT_GT(first.executable->streamed_bytes(), 0);
   EXPECT_LE(card.device_bytes, card.device_capacity_bytes);

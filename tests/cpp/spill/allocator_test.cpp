@@ -56,7 +56,12 @@ class SpillTest : public ::testing::Test {
   HostBudget host_{[this] { return available_bytes_; }};
   Time now_ = Time{} + std::chrono::hours(1);
   int spills_ = 0, reminders_ = 0;
-  Allocator allocator_{0, driver_, host_, {[this] { ++spills_; }, [this] { ++reminders_; }, [this] { return now_; }}};
+  std::vector<int64_t> asked_bytes_;
+  Allocator allocator_{0,
+                       driver_,
+                       host_,
+                       {[this] { ++spills_; }, [this] { ++reminders_; }, [this] { return now_; },
+                        [this](int64_t count) { asked_bytes_.push_back(count); }}};
 };
 
 TEST_F(SpillTest, ARepeatedStepMakesNoDriverCall) {
@@ -96,6 +101,14 @@ TEST_F(SpillTest, OnlyWhatDoesNotFitSpills) {
   EXPECT_EQ(spills_, 1);
   EXPECT_EQ(driver_.free_bytes(), PageTable::kHeadroomBytes);
   EXPECT_EQ(on_host(bytes(4)), 0);
+}
+
+TEST_F(SpillTest, OthersAreAskedForIdleMemoryBeforeTheFirstSpillOnly) {
+  pages(kCardPages);
+  EXPECT_TRUE(asked_bytes_.empty());
+  pages(2);
+  pages(1);
+  EXPECT_EQ(asked_bytes_, std::vector{2 * kPageBytes + PageTable::kHeadroomBytes});
 }
 
 TEST_F(SpillTest, FragmentsAndOtherStreamsCachesAreUsedBeforeTheHost) {

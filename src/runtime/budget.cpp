@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kMebibyte = 1 << 20;
 // Blocks are small next to the budget, so that it is used well, and large enough for a copy to reach the link's rate.
 constexpr int64_t kBlocksInBudget = 128;
-constexpr int64_t kLargestUsualBlockBytes = 32 * kMebibyte;
+constexpr int64_t kLargestUsualBlockBytes = 64 * kMebibyte;
 constexpr int64_t kUsualBlocksInStep = 6;
 constexpr int64_t kBlockBytesPerWastedByte = 64;
 // A smaller model would lose more to padding than it could gain by moving.

@@ -100,7 +100,10 @@ def report(target: object, /) -> Report:
     is_compiled_function = not isinstance(target, torch.nn.Module) and compile_backend.is_compiled(target)
     runners = {} if is_compiled_function else runners_of(target)
     reports = {name: runner.report for name, runner in runners.items()}
-    if is_compiled_function or any(compile_backend.is_compiled(module) for _, module in hosts.modules_of(target)):
+    has_compiled = compile_backend.REPORT.calls + compile_backend.REPORT.plain_calls > 0
+    if has_compiled and (
+        is_compiled_function or any(compile_backend.is_compiled(it) for _, it in hosts.modules_of(target))
+    ):
         reports["torch.compile"] = compile_backend.REPORT
     if not reports:
         raise UsageError(f"This {type(target).__name__} is not accelerated. Call headrace.accelerate on it first.")

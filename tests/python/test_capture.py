@@ -37,12 +37,12 @@ def notes(report):
 
 def test_unknown_function_runs_between_native_regions_and_replays(device):
     model = Lambda(
-        lambda m, x: m.second(torch.cumsum(m.first(x), 1).relu() + x), first=nn.Linear(8, 8), second=nn.Linear(8, 2)
+        lambda m, x: m.second(torch.cumprod(m.first(x), 1).relu() + x), first=nn.Linear(8, 8), second=nn.Linear(8, 2)
     )
     report = run_both(model, device)
-    assert report.fallback_ops == {"cumsum": 3}
+    assert report.fallback_ops == {"cumprod": 3}
     assert (report.captures, report.replays, report.plans) == (1, 2, 2)
-    assert "cumsum" in str(report)
+    assert "cumprod" in str(report)
 
 
 def test_fallbacks_with_several_results_views_and_complex_numbers(device):
@@ -241,7 +241,7 @@ def test_strided_unaligned_and_empty_inputs(device, view):
 class Doubling(torch.autograd.Function):
     @staticmethod
     def forward(_ctx, x):
-        return torch.cumsum(x, 0) * 2 + x
+        return torch.cumprod(x, 0) * 2 + x
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
@@ -314,12 +314,27 @@ def test_threads_share_a_model_that_caches_a_tensor(device):
         list(pool.map(serve, range(2, 200)))
 
 
+def test_set_that_another_thread_changes_while_the_model_is_checked():
+    class Visitor:
+        """Stands for the other thread: reading its slot is the moment at which that one gets to run."""
+
+        __slots__ = ("seat",)
+
+        def __getattr__(self, _name):
+            visitors.update(range(3))
+            raise AttributeError
+
+    visitors = {Visitor(), Visitor()}
+    model = headrace.accelerate(Lambda(lambda m, x: x * len(m.visitors), visitors=visitors))
+    assert model(torch.ones(1)) == 5
+
+
 def test_inference_mode_entered_part_way(device):
     def forward(_, x):
         y = x * 2
         with torch.inference_mode():
-            total = x.cumsum(0)
-        return y.cumsum_(0) + total
+            total = x.cumprod(0)
+        return y.cumprod_(0) + total
 
     run_both(Lambda(forward), device)
 

@@ -16,15 +16,13 @@ from helpers import assert_close
 needs_comfyui = pytest.mark.skipif("HEADRACE_COMFYUI" not in os.environ, reason="HEADRACE_COMFYUI names no checkout")
 
 FLOAT32 = ["--force-fp32", "--fp32-vae"]
-# Plain convolutions would otherwise round to TF32.
-NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0"}
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def server(request, tmp_path_factory):
     """With default flags but for the dtype, and with models kept between workflows."""
     flags = [*FLOAT32, "--cache-lru", "200", *(["--cpu"] if request.param == "cpu" else [])]
-    with Server(tmp_path_factory.mktemp("comfyui"), flags, NO_TF32) as server:
+    with Server(tmp_path_factory.mktemp("comfyui"), flags) as server:
         yield server
 
 
@@ -146,7 +144,9 @@ def test_low_vram_with_a_lora_applied_at_each_cast(server):
 @needs_comfyui
 @pytest.mark.parametrize("dtype", ["fp8_e4m3fn", "fp8_e5m2"])
 def test_float8_weights_with_a_lora(server, dtype):
-    _, gained = compare(server, lambda node: sample(node(with_lora(server, load(server, "sd15", dtype), "a"))))
+    # ComfyUI rounds a patched weight to 8 bits when it loads it, and dynamic VRAM has its own code for that.
+    model = Node("WithoutDynamicVram", model=load(server, "sd15", dtype))
+    _, gained = compare(server, lambda node: sample(node(with_lora(server, model, "a"))))
     assert counts(gained) == (1, 1)
 
 
@@ -198,14 +198,13 @@ def test_vae_serves_nodes_that_call_it_themselves(server):
 def test_budget_splits_a_decode_and_nonsense_is_named(server):
     vae, samples = (
         Node("VAELoader", vae_name=server.file("wan21_vae")),
-        Node("RandomLatent", shape="[1, 16, 1, 48, 48]"),
+        Node("RandomLatent", shape="[1, 16, 1, 96, 96]"),
     )
-    is_on_the_cpu = server.ask("system_stats")["devices"][0]["type"] == "cpu"
 
     def decode(budget):
         return Node("VAEDecode", vae=Node("HeadraceVAE", vae=vae, memory_budget=budget), samples=samples)
 
-    result, state = server.compute(decode("10MiB" if is_on_the_cpu else "18MiB"))
+    result, state = server.compute(decode("36MiB"))
     assert state["split_ops"] > 0
     assert_close(result, server.compute(Node("VAEDecode", vae=vae, samples=samples))[0])
     outcome = server.outcome(server.submit(Node("Keep", value=decode("lots"), name="never")))
@@ -252,7 +251,7 @@ def test_example_workflows_fit_comfyuis_nodes(server, path):
 @needs_comfyui
 def test_spilling_turned_on_at_start_up(device, tmp_path):
     flags = [*FLOAT32, *(["--cpu"] if device == "cpu" else [])]
-    with Server(tmp_path, flags, NO_TF32 | {"HEADRACE_SPILL": "1GiB"}) as server:
+    with Server(tmp_path, flags, {"HEADRACE_SPILL": "1GiB"}) as server:
         compare(server, lambda node: sample(node(load(server, "sd15"))))
         assert "spilling to host memory is on" in server.log
         assert "DynamicVRAM support detected" not in server.log

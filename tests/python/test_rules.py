@@ -130,7 +130,7 @@ CASES = {
         (i * 100).to(torch.uint8) << 1,
         (i * 100).to(torch.uint8).to(torch.int8) - 100,
         (i.to(torch.uint8) >> 1) * x[0, 0, 0, :4].half(),
-        i.to(torch.uint8).sum(),
+        (x.sigmoid() * 255).byte().sum(),
     ),
     "views_as_other_dtypes": lambda x, i: (
         x.view(torch.uint8)[..., 6:14].int(),
@@ -154,11 +154,17 @@ CASES = {
         *torch.min(x, dim=-1, keepdim=True),
     ),
     "ranges": lambda x, i: (
+        *torch.meshgrid(x[0, 0, 0], x[0, 0, :, 0], x[0, :, 0, 0], indexing="xy"),
+        *torch.meshgrid([i[0], i[:, 0]], indexing="ij"),
         torch.eye(3, 5, device=x.device),
         torch.linspace(0, 0.9, 7, device=x.device),
         torch.logspace(-1, 0, 13, device=x.device),
     ),
-    "other_paddings": lambda x, i: (F.pad(x, (1, 0, 2, 3), "replicate"), F.pad(x, (2, 1, 0, 1), "circular")),
+    "other_paddings": lambda x, i: (
+        F.pad(x, (1, 0, 2, 3), "replicate"),
+        F.pad(x, (2, 1, 0, 1), "circular"),
+        F.pad(x, (0, 0, 0, 1), value=1.5),
+    ),
     "einsum": lambda x, i: [
         result.contiguous()
         for result in (

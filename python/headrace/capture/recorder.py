@@ -36,9 +36,16 @@ def _random_state(device: torch.device) -> tuple[object, ...]:
 def _unknown_hook(model: torch.nn.Module) -> str | None:
     """The model's own hooks do not count: they run around the call, on real tensors."""
     hooks = fingerprint.global_hooks()
-    for module in model.modules():
-        if module is not model and (module._forward_hooks or module._forward_pre_hooks):
-            hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    # `modules` passes each one up through a generator for every level, which takes ten times as long.
+    seen, unvisited = {id(model), id(None)}, [model]
+    while unvisited:
+        for module in unvisited.pop()._modules.values():
+            if id(module) not in seen:
+                assert module is not None
+                seen.add(id(module))
+                unvisited.append(module)
+                if module._forward_hooks or module._forward_pre_hooks:
+                    hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     for hook in hooks:
         name = getattr(hook, "__name__", type(hook).__name__)
         if (getattr(hook, "__module__", None), name) not in _HARMLESS_HOOKS:

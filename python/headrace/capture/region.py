@@ -16,6 +16,9 @@ from headrace.programs import Programs
 
 
 class Region:
+    # Another thread's fingerprint meets it through a placeholder that the model has stored.
+    _fingerprint_attributes = ()
+
     def __init__(self, programs: Programs, recorder: Recorder, weight_bytes: int, lock: threading.RLock) -> None:
         """`lock` is held while the graph grows or runs, since another thread may ask for a placeholder's values."""
         self.graph = _core.Graph()

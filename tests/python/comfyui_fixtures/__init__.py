@@ -13,6 +13,8 @@ from . import files
 
 NODE_CLASS_MAPPINGS = {}
 
+torch.backends.cudnn.allow_tf32 = False  # The tests compare in true float32.
+
 
 def node(returns, **inputs):
     """Makes a function a node. One that returns nothing is an output."""
@@ -59,6 +61,11 @@ def ShortOfMemory(model):
     clone = model.clone()
     clone.add_callback(CallbacksMP.ON_PRE_RUN, lambda it: it.partially_unload(it.offload_device, 1e30))
     return (clone,)
+
+
+@node(("MODEL",), model="MODEL")
+def WithoutDynamicVram(model):
+    return (model.clone(disable_dynamic=True),)
 
 
 @node((), value="*", name="STRING")

@@ -4,7 +4,9 @@ import functools
 import pathlib
 import sys
 import zlib
+from unittest import mock
 
+import comfy.memory_management
 import comfy.ops
 import folder_paths
 import safetensors.torch
@@ -94,7 +96,8 @@ FILES = {
 
 def write(name):
     folder, make = FILES[name]
-    with torch.device("meta"):
+    # Under dynamic VRAM, layers would get their weights only from a file.
+    with torch.device("meta"), mock.patch.object(comfy.memory_management, "aimdo_enabled", False):
         shapes = make()
     generator, weights = torch.Generator().manual_seed(zlib.crc32(name.encode())), {}
     # Drawing every weight would take longer than the tests. The length is a prime.

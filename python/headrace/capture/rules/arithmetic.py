@@ -30,6 +30,10 @@ def _kind(dtype: torch.dtype) -> int:
 
 def _common_dtype(operands: Sequence[Operand]) -> torch.dtype:
     """Tensors with axes decide; rank-0 tensors, and then numbers, count only if they are of a higher kind."""
+    first, last = operands[0], operands[-1]
+    is_alike = type(last) is float or (isinstance(last, Lazy) and last.dtype is getattr(first, "dtype", None))
+    if is_alike and len(operands) <= 2 and isinstance(first, Lazy) and first.dtype in COMPUTE_FLOATS:
+        return first.dtype
     tiers: tuple[list[torch.dtype], ...] = ([], [], [])
     for operand in operands:
         if isinstance(operand, Lazy):

@@ -155,6 +155,20 @@ def _tile(input: Tensor, *dims: Any) -> Tensor:
     return input.repeat(*[1] * (input.ndim - len(counts)), *counts)
 
 
+@_decomposes("torch.meshgrid", follows_autocast=True)
+def _meshgrid(*tensors: Any, indexing: str) -> tuple[Tensor, ...]:
+    lines = list(tensors[0] if len(tensors) == 1 and isinstance(tensors[0], list | tuple) else tensors)
+    require(
+        indexing in ("ij", "xy") and len(lines) > 1 and all(it.ndim == 1 and it.dtype == lines[0].dtype for it in lines)
+    )
+    axes = [*range(len(lines))] if indexing == "ij" else [1, 0, *range(2, len(lines))]
+    shape = [len(lines[axis]) for axis in axes]
+    return tuple(
+        line[(slice(None), *[None] * (len(lines) - 1 - axis))].expand(shape)
+        for line, axis in zip(lines, axes, strict=True)
+    )
+
+
 @_decomposes("pixel_shuffle")
 def _pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
     require(input.ndim == 4 and input.is_contiguous())
@@ -181,6 +195,10 @@ def _cudnn_convolution(
 @_decomposes("F.pad")
 def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     amounts = integers(pad)
+    if mode == "constant":
+        require(value)
+        is_inside = torch.nn.functional.pad(torch.ones_like(input, dtype=torch.bool), amounts)
+        return torch.nn.functional.pad(input, amounts).masked_fill(~is_inside, value or 0)
     require(mode in ("replicate", "circular") and value is None and len(amounts) % 2 == 0 and min(amounts) >= 0)
     require(input.ndim - len(amounts) // 2 in (1, 2) and len(amounts) <= 6)
     input = input.clone(memory_format=torch.contiguous_format)

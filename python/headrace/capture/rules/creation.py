@@ -69,6 +69,8 @@ def clone(trace: Trace, input: Any, *, memory_format: torch.memory_format | None
 @lowers("Tensor.to")
 def to(trace: Trace, input: Any, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
     x = trace.lazy(input)
+    if len(args) == 1 and args[0] is x.dtype and not (copy or kwargs):  # As after each LoRA.
+        return input
     if args and isinstance(args[0], torch.Tensor):
         args = (args[0].device, args[0].dtype, *args[1:])
     try:
@@ -108,6 +110,8 @@ for _name, _target in {
     "double": torch.float64,
     "long": torch.int64,
     "int": torch.int32,
+    "byte": torch.uint8,
+    "char": torch.int8,
     "bool": torch.bool,
 }.items():
     register(functools.partial(to, dtype=_target), f"Tensor.{_name}")

@@ -25,7 +25,8 @@ _LEAST_TF32_MULTIPLY_ADDS = 2**29  # About 30 µs in true float32 on an H100.
 
 
 def _operands(trace: Trace, *tensors: Any) -> list[Lazy]:
-    dtype = product_dtype(trace)
+    if (dtype := product_dtype(trace)) is None:
+        return [*map(trace.lazy, tensors)]
     return [autocast(trace, trace.lazy(tensor), dtype) for tensor in tensors]
 
 

@@ -42,6 +42,7 @@ class Node:
 class Server:
     def __init__(self, folder, flags, environment=None):
         self.folder, self._names, self._written = folder, itertools.count(), set()
+        self.device = "cpu" if "--cpu" in flags else "cuda"
         packs = {"headrace": PACK, "fixtures": pathlib.Path(__file__).parent / "comfyui_fixtures"}
         if animatediff := os.environ.get("HEADRACE_ANIMATEDIFF"):
             packs["animatediff"] = animatediff

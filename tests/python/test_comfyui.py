@@ -52,7 +52,7 @@ def fast_vae(vae):
     return Node("HeadraceVAE", vae=vae)
 
 
-def compare(server, workflow, accelerate=fast_model):
+def compare(server, workflow, accelerate=fast_model, left_to_pytorch=()):
     """Runs `workflow(node)` without and with Headrace's node. Returns the result, and what the report gained."""
     expected, before = server.compute(workflow(lambda it: it))
     result, after = server.compute(workflow(accelerate))
@@ -64,7 +64,8 @@ def compare(server, workflow, accelerate=fast_model):
         for name, value in after.items()
         if not isinstance(value, str)
     }
-    assert (gained["fallback_ops"], gained["plain_calls"]) == ({}, 0), after
+    assert gained["fallback_ops"].keys() <= set(left_to_pytorch), after
+    assert gained["plain_calls"] == 0, after
     assert gained["calls"] > 0
     # Whichever attention ComfyUI chose, the engine's own kernel ran.
     assert any("attention" in kernel for kernel in gained["kernels"])
@@ -135,6 +136,8 @@ def test_low_vram_with_a_lora_applied_at_each_cast(server):
         picture, _ = compare(
             server,
             lambda node, stem=stem: sample(Node("ShortOfMemory", model=node(with_lora(server, model, stem)))),
+            # The LoRA is added in place to the copy that PyTorch has brought to the GPU.
+            left_to_pytorch=() if server.device == "cpu" else ("add_", "__iadd__"),
         )
         pictures.append(picture)
     assert "lowvram patches: 30" in server.log
@@ -154,7 +157,8 @@ def test_float8_weights_with_a_lora(server, dtype):
 @pytest.mark.parametrize(("stem", "shape", "width"), [("sdxl", (1, 4, 8, 6), 2048), ("wan22", (1, 48, 2, 4, 6), 4096)])
 def test_other_families(server, stem, shape, width):
     _, gained = compare(server, lambda node: sample(node(load(server, stem)), shape, **conditions(width)))
-    assert counts(gained) == (1, 1)
+    # Wan makes a table on the CPU, and its copy to a GPU divides the step in two.
+    assert counts(gained) == (1, 2 if stem == "wan22" and server.device == "cuda" else 1)
 
 
 @needs_comfyui

@@ -111,6 +111,7 @@ class Tenancy:
         self._model = model
         self._tenants: dict[torch.device, _core.Tenant] = {}
         self._addresses: Sequence[int] = ()
+        self._has_changed = False
         self._is_cramped = False
         self._running_calls = 0
         self._lock = threading.RLock()
@@ -190,7 +191,7 @@ class Tenancy:
     def follow(self, state: _core.Snapshot, device: torch.device, is_new: bool) -> bool:
         """Before a call, takes account of weights that were replaced since the last. True if it has moved any."""
         with self._lock:
-            has_changed = state.addresses != self._addresses
+            self._has_changed |= state.addresses != self._addresses
             self._addresses = state.addresses
             if not self.is_awake:
                 if device.type != "cuda" or self._running_calls > 1:
@@ -199,10 +200,12 @@ class Tenancy:
                     return False
                 self.load(device, whole=False)
                 return True
-            if not has_changed:
+            if not self._has_changed:
                 return False
+            # Another call has the present addresses in hand, so the move is left to one that runs alone.
+            self._has_changed = self._running_calls > 1
             loose = {id(tensor): tensor.nbytes for tensor in self._count(state.tensors, device)}
-            if not loose:
+            if not loose or self._has_changed:
                 return False
             largest_bytes = _LARGEST_FIXED_PART * (self.budget.limit_bytes or self.budget.on(device).room_bytes())
             if sum(loose.values()) <= largest_bytes:

@@ -194,7 +194,9 @@ int64_t Budget::possible_bytes() const {
 
 int64_t Budget::room_bytes(int64_t argument_bytes) const {
   const std::scoped_lock lock(device_->mutex_);
-  return std::min(allowed_bytes(limit_bytes_, argument_bytes), possible_bytes());
+  // On the CPU, results take their memory only as they are written.
+  const int64_t unseen_bytes = device_->pager() == nullptr ? argument_bytes : 0;
+  return std::min(allowed_bytes(limit_bytes_, argument_bytes), possible_bytes() - unseen_bytes);
 }
 
 bool Budget::is_short_of_memory() const {

@@ -20,6 +20,9 @@ namespace {
 constexpr size_t kLeastStepsInRecording = 4;
 // Queries, keys and values still go together.
 constexpr int64_t kMostStreamedLinears = 4;
+// Asking the host what it has free would slow a small call at a new size.
+constexpr int64_t kLeastCheckedBytes = 32 << 20;
+constexpr int64_t kLargestHostMarginBytes = 128 << 20;
 
 template <class T>
 void store(const Scalar& number, std::byte* slot) {
@@ -34,6 +37,19 @@ std::string describe_operands(const Step& step) {
     text += " " + (operand ? to_string(operand->layout.shape) : "_");
   }
   return text + " -> " + to_string(step.result.layout.type());
+}
+
+// The host gives a result its memory only as it is written, so what is free does not yet allow for it.
+void require_host_room(const Device& device, const Plan& plan) {
+  int64_t needed_bytes = plan.arena_bytes;
+  for (const Buffer& buffer : plan.buffers) needed_bytes += buffer.kind == Buffer::Kind::kOutput ? buffer.bytes : 0;
+  if (needed_bytes < kLeastCheckedBytes) return;
+  const int64_t free_bytes = device.free_bytes() + device.arena_bytes();
+  if (needed_bytes <= free_bytes - std::min(free_bytes / 16, kLargestHostMarginBytes)) return;
+  throw OutOfMemoryError(fmt::format(
+      "This call needs {} MiB for its working memory and results, which is more than the machine can spare of its {} "
+      "MiB. Use a smaller size or batch, or free some memory.",
+      ceil_div(needed_bytes, 1 << 20), free_bytes >> 20));
 }
 
 }  // namespace
@@ -176,6 +192,7 @@ void Executable::bind(const RunArguments& arguments) {
         plan_->arena_bytes, *arena_limit_bytes_));
   }
   if (residency_) settle(arguments);
+  if (device_->pager() == nullptr && plan_->arena_bytes > device_->arena_bytes()) require_host_room(*device_, *plan_);
   device_->grow_arena(plan_->arena_bytes);
   if (!claimed_bytes_) device_->claim(plan_->arena_bytes);
   claimed_bytes_ = plan_->arena_bytes;
@@ -229,7 +246,8 @@ void Executable::launch(size_t step_index, Queue queue) const {
 }
 
 bool Executable::run_segment(Segment& segment, const RunArguments& arguments) {
-  // Recording waits for the second run, since many plans and addresses are used only once.
+  // Recording waits for the second run, since many plans and addresses are used only once. One that another thread
+  // spoils comes back null.
   if (segment.recordable && !segment.recording && runs_at_these_addresses_ > 0) {
     segment.recording = device_->backend().record([&](Queue queue) {
       for (size_t step = segment.begin; step < segment.end; ++step) launch(step, queue);

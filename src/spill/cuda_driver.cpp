@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/capture_lock.h"
 #include "core/error.h"
 
 namespace headrace::spill {
@@ -152,7 +153,10 @@ class CudaDriver final : public Driver {
   }
 
   void destroy_event(Event event) override { in_scope(destroy_event_, event); }
-  void synchronize() override { in_scope(synchronize_); }
+  void synchronize() override {
+    const auto lock = lock_out_captures();
+    in_scope(synchronize_);
+  }
 
  private:
   // Makes the context current, and lets the thread call the driver while some graph is being captured.

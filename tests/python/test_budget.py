@@ -17,6 +17,7 @@ import headrace
 import tiny_models
 import tiny_wan
 from headrace import devices
+from headrace.attachment import attachment_of
 from headrace.bench.card import card_with_only
 from headrace.measure import relative_error
 from helpers import Lambda, assert_close, assert_native
@@ -247,3 +248,16 @@ def test_weights_stream_from_pinned_memory_where_pages_cannot_be_mapped():
     command = [sys.executable, "-m", "pytest", "-q", test]
     process = subprocess.run(command, env=os.environ | {"HEADRACE_FORCE_SM80": "1"}, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout
+
+
+@pytest.mark.gpu
+def test_replaced_weights_do_not_move_under_another_call():
+    plain, model = on_budget(stack(16), 128)
+    x = rows()
+    model.cpu().cuda()
+    addresses = [weight.data_ptr() for weight in model.parameters()]
+    with attachment_of(model).runner.tenancy:  # As a call on another thread would.
+        assert_close(model(x), plain(x))
+        assert [weight.data_ptr() for weight in model.parameters()] == addresses
+    assert_close(model(x[:8]), plain(x[:8]))
+    assert not any(weight.untyped_storage().resizable() for weight in model.parameters())

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 import headrace
-from headrace.bench.experiments import Call, Measurements, median_ms, used_mib
+from headrace.bench.card import used_mib
+from headrace.bench.experiments import Call, Measurements, median_ms
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.rows import Row, Target
 from headrace.bench.workloads import SDXL, Size, Workload

@@ -7,6 +7,7 @@
 #include "backends/cuda/arena.h"
 #include "backends/cuda/kernel_factories.h"
 #include "backends/cuda/movement/small_upload.h"
+#include "core/capture_lock.h"
 #include "core/error.h"
 
 namespace headrace {
@@ -114,8 +115,10 @@ class CudaBackend final : public Backend {
   }
 
   // The caller's stream may be the legacy default one, which cannot be captured. Thread-local mode leaves other threads
-  // free to allocate and synchronize meanwhile.
+  // free to allocate meanwhile. One that waits for the whole GPU spoils the recording, and then there is none this
+  // time.
   std::unique_ptr<Recording> record(const std::function<void(Queue)>& work) override {
+    const auto lock = lock_out_captures();
     cudaStream_t stream = recording_stream_.get();
     check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "starting to record a CUDA graph");
     std::exception_ptr failure;
@@ -128,6 +131,7 @@ class CudaBackend final : public Backend {
     const cudaError_t status = cudaStreamEndCapture(stream, &captured);
     const OwnedGraph graph(captured);
     ignore(status);
+    if (status == cudaErrorStreamCaptureInvalidated) return nullptr;
     if (failure) std::rethrow_exception(failure);
     check(status, "recording a CUDA graph");
     return std::make_unique<GraphRecording>(context_, graph.get());

@@ -4,6 +4,7 @@
 
 #include "backends/cuda/virtual_memory.h"
 #include "core/available_memory.h"
+#include "core/capture_lock.h"
 #include "core/error.h"
 
 namespace headrace {
@@ -25,6 +26,7 @@ class MappedPages final : public Pages {
 
   ~MappedPages() override {
     const Context::Scope scope(context_);
+    const auto lock = lock_out_captures();
     ignore(cudaDeviceSynchronize());
     addresses_.reset();
     host_addresses_.reset();
@@ -99,6 +101,7 @@ class FixedPages final : public Pages {
 
   ~FixedPages() override {
     const Context::Scope scope(context_);
+    const auto lock = lock_out_captures();
     ignore(cudaDeviceSynchronize());
     on_device_.reset();
     on_host_.reset();

@@ -103,7 +103,8 @@ def first_steps(workload: Workload, size: Size, device: torch.device) -> Measure
 def switching_rounds(workload: Workload, size: Size, rounds: int, device: torch.device) -> Measurements:
     """Each round loads the other of two checkpoints and the next of three LoRAs. Six rounds see every pair."""
     model: Any = headrace.accelerate(workload.build(device))
-    step, measured = partial(workload.call, model, workload.inputs(size, device)), {}
+    step = partial(workload.call, model, workload.inputs(size, device))
+    measured: Measurements = {}
     checkpoints = [{name: value * gain for name, value in model.state_dict().items()} for gain in (1, 1.01)]
     for index in range(rounds):
         model.load_state_dict(checkpoints[index % 2])

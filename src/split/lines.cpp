@@ -51,6 +51,12 @@ Lines lines_of(const Graph& graph, Value value, const std::vector<Lines>& known)
     if (operand == kNoValue || !known[operand].firm) continue;
     if (const std::optional<Lines> lines = follow(graph, value, operand, known[operand])) return *lines;
   }
+  // Batches that were flattened into rows keep their runs, or the way back would round each strip up to whole batches.
+  if (const Value first = node.operands.empty() ? kNoValue : node.operands[0]; first != kNoValue) {
+    const std::optional<Lines> lines =
+        known[first].count > 1 ? follow(graph, value, first, known[first]) : std::nullopt;
+    if (lines && !lines->firm && lines->all.repeats > 1) return *lines;
+  }
   return any_lines(shape);
 }
 

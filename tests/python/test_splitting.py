@@ -73,6 +73,13 @@ def test_transformer_block(device):
     check_split(0.4, block, lambda model, x: model(x), torch.randn(2, 1501, 64, device=device))
 
 
+@pytest.mark.parametrize("activation", [torch.nn.GELU, torch.nn.Tanh])
+@pytest.mark.parametrize("shape", [(1, 4001, 8), (2, 2001, 8), (3, 5, 301, 8), (1001, 3, 8)])
+def test_feed_forward_alone(device, activation, shape):
+    layers = torch.nn.Sequential(torch.nn.Linear(8, 512), activation(), torch.nn.Linear(512, 8)).to(device)
+    check_split(0.2, layers, lambda model, x: model(x), torch.randn(shape, device=device))
+
+
 @pytest.mark.parametrize(
     ("build", "shape"),
     [(tiny_models.vae, (1, 4, 32, 24)), (tiny_wan.vae, (1, tiny_wan.LATENTS, 3, 24, 8))],

@@ -65,7 +65,6 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     torch.device: ("type", "index"),
     pathlib.PurePath: ("parts",),
 }
-_RETRIES = 20
 _FUNCTIONAL_NAMES = [name for name, value in vars(torch.nn.functional).items() if inspect.isroutine(value)]
 
 
@@ -103,17 +102,6 @@ def _classify(cls: type) -> tuple[Reading, Sequence[str], bool]:
     return Reading.OPAQUE, (), False
 
 
-def _snapshot(root: object) -> Snapshot:
-    """The walk lets other threads run, and Python refuses to go on through a container that one of them has changed."""
-    for _ in range(_RETRIES):
-        try:
-            return Snapshot(root, _classify)
-        except RuntimeError as error:
-            if "during iteration" not in str(error):
-                raise
-    return Snapshot(root, _classify)
-
-
 def global_hooks() -> list[object]:
     return [*torch_module._global_forward_pre_hooks.values(), *torch_module._global_forward_hooks.values()]
 
@@ -121,12 +109,12 @@ def global_hooks() -> list[object]:
 def snapshot_model(model: torch.nn.Module) -> Snapshot:
     """The module tree, and the process-wide places where hosts patch all models at once."""
     functional = vars(torch.nn.functional)
-    return _snapshot((model, global_hooks(), [functional[name] for name in _FUNCTIONAL_NAMES]))
+    return Snapshot((model, global_hooks(), [functional[name] for name in _FUNCTIONAL_NAMES]), _classify)
 
 
 def snapshot_call(method: str, args: Sequence[object], kwargs: dict[str, object]) -> Snapshot:
     """The arguments, and the modes that change what PyTorch's functions do."""
-    return _snapshot((method, args, kwargs, modes()))
+    return Snapshot((method, args, kwargs, modes()), _classify)
 
 
 def modes() -> tuple[object, ...]:

@@ -38,6 +38,16 @@ def test_every_float8_code(device, storage):
     assert_native(model)
 
 
+def test_float8_that_would_have_to_be_written_is_left_to_pytorch(device):
+    def forward(_, x):
+        return nn.functional.pad(x, (1, 1)).float(), (x.float() * 2).to(x.dtype).float()
+
+    x = torch.randn(4, 8, device=device).to(torch.float8_e4m3fn)
+    with pytest.warns(headrace.HeadraceWarning, match="pad, to"):
+        result = headrace.accelerate(Lambda(forward))(x)
+    assert_close(result, forward(None, x))
+
+
 @both_formats
 def test_layerwise_casting_with_a_lora_switched_on_top(device, storage):
     pair = Twins(small_pipeline(device))

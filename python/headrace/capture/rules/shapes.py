@@ -218,6 +218,7 @@ def repeat_interleave(trace: Trace, input: Any, repeats: int, dim: int, *, outpu
 @lowers("F.pad")
 def pad(trace: Trace, input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Lazy:
     x, amounts = trace.lazy(input), integers(pad)
+    require(x.dtype not in FLOAT8)  # The engine cannot write their zero.
     require(mode == "constant" and not value and len(amounts) % 2 == 0 and len(amounts) <= 2 * x.rank)
     amounts = (*amounts, *[0] * (2 * x.rank - len(amounts)))
     return trace.computed(trace.graph.pad(x.value, amounts[-2::-2], amounts[::-2]), image_order(x))

@@ -22,10 +22,23 @@ int64_t Layout::span_bytes() const {
   return (last + 1) * size_bytes(dtype);
 }
 
-bool Layout::is_row_major() const { return same_where_it_matters(shape, strides, row_major_strides(shape)); }
+bool Layout::is_row_major() const {
+  int64_t stride = 1;
+  for (size_t axis = rank(); axis-- > 0; stride *= shape[axis]) {
+    if (shape[axis] > 1 && strides[axis] != stride) return false;
+  }
+  return true;
+}
 
+// From the narrowest stride up, each axis must step over exactly those before it.
 bool Layout::is_dense() const {
-  return same_where_it_matters(shape, strides, dense_strides(shape, memory_order(shape, strides)));
+  for (int64_t covered = 1, total = elements(); covered < total;) {
+    size_t axis = 0;
+    while (axis < rank() && (shape[axis] == 1 || strides[axis] != covered)) ++axis;
+    if (axis == rank()) return false;
+    covered *= shape[axis];
+  }
+  return true;
 }
 
 bool Layout::has_rows() const {
@@ -67,14 +80,16 @@ Strides dense_strides(const Shape& shape, const Axes& order) {
 
 Axes memory_order(const Shape& shape, const Strides& strides) {
   Axes order = identity_axes(shape.size());
-  Axes places;
-  for (const int64_t axis : order) {
-    if (shape[axis] > 1 && strides[axis] != 0) places.push_back(axis);
+  const auto moves = [&](size_t axis) { return shape[axis] > 1 && strides[axis] != 0; };
+  for (size_t axis = 0; axis < order.size(); ++axis) {
+    // An insertion sort, among the places of the axes that move.
+    for (size_t place = axis, before = axis; moves(axis) && before-- > 0;) {
+      if (!moves(before)) continue;
+      if (strides[order[before]] >= strides[order[place]]) break;
+      std::swap(order[before], order[place]);
+      place = before;
+    }
   }
-  Axes sorted = places;
-  std::sort(sorted.begin(), sorted.end(),
-            [&](int64_t a, int64_t b) { return strides[a] != strides[b] ? strides[a] > strides[b] : a < b; });
-  for (size_t i = 0; i < places.size(); ++i) order[places[i]] = sorted[i];
   return order;
 }
 

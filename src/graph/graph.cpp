@@ -8,8 +8,8 @@ namespace headrace {
 namespace {
 
 TensorType infer_at(const Graph& graph, Value position, const Op& op, const std::vector<Value>& operands) {
-  std::vector<const TensorType*> types;
-  types.reserve(operands.size());
+  static thread_local std::vector<const TensorType*> types;  // Kept, since this runs for every node of every size.
+  types.clear();
   for (const Value operand : operands) {
     if (operand < kNoValue || operand >= position) {
       throw InternalError(

@@ -27,18 +27,9 @@ void append_tensor(const Tensor& tensor, std::string& key) {
 
 // Equal exactly when two nodes compute the same.
 std::string key_of(const NetworkNode& node) {
-  std::string key(node.op->name);
+  std::string key;
   append_list(node.inputs, key);
-  for (const Slot slot : node.outputs) key += slot == kNoSlot ? '-' : '+';
-  for (const Attribute& attribute : node.attributes) {
-    append_list(attribute.name, key);
-    append_list(attribute.integers, key);
-    append_list(attribute.floats, key);
-    for (const std::string& text : attribute.texts) append_list(text, key);
-    if (attribute.tensor) append_tensor(attribute.tensor, key);
-    key += ';';
-  }
-  return key;
+  return key + signature_of(node);
 }
 
 class Folder {
@@ -105,6 +96,20 @@ class Folder {
 };
 
 }  // namespace
+
+std::string signature_of(const NetworkNode& node) {
+  std::string key(node.op->name);
+  for (const Slot slot : node.outputs) key += slot == kNoSlot ? '-' : '+';
+  for (const Attribute& attribute : node.attributes) {
+    append_list(attribute.name, key);
+    append_list(attribute.integers, key);
+    append_list(attribute.floats, key);
+    for (const std::string& text : attribute.texts) append_list(text, key);
+    if (attribute.tensor) append_tensor(attribute.tensor, key);
+    key += ';';
+  }
+  return key;
+}
 
 void fold(Network& network) { Folder(network).run(); }
 

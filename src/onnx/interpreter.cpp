@@ -13,8 +13,6 @@ constexpr int64_t kLeastStretchKernels = 12;
 // Bounds the time and the stack that planning one graph takes.
 constexpr Value kMostStretchNodes = 8192;
 constexpr size_t kNodesPerPoll = 64;
-// Once the last kernel's result is on the host, a few light steps there beat sending it back.
-constexpr int64_t kClosingHostFactor = 32;
 
 Network prepared(Network network) {
   schedule(network);
@@ -29,7 +27,11 @@ Network prepared(Network network) {
 }  // namespace
 
 Interpreter::Interpreter(Network network, const ModelOptions& options)
-    : options_(options), session_(options), network_(prepared(std::move(network))), last_reads_(network_.nodes.size()) {
+    : options_(options),
+      session_(options),
+      network_(prepared(std::move(network))),
+      sizes_(network_),
+      slots_(network_.constants) {
   find_last_reads();
   find_joints();
   upload_weights();
@@ -40,15 +42,15 @@ void Interpreter::find_last_reads() {
   for (const Slot slot : network_.output_slots) is_needed[slot] = true;
   for (size_t i = network_.nodes.size(); i-- > 0;) {
     const NetworkNode& node = network_.nodes[i];
-    if (node.op->kind == Operator::Kind::kHeavy) heavy_end_ = std::max(heavy_end_, i + 1);
     for (const std::vector<Slot>* slots : {&node.outputs, &node.inputs}) {
       for (const Slot slot : *slots) {
-        if (slot == kNoSlot || is_needed[slot]) continue;
+        if (slot == kNoSlot || is_needed[slot] || network_.constants[slot]) continue;
         is_needed[slot] = true;
-        last_reads_[i].push_back(slot);
+        last_reads_.emplace_back(i, slot);
       }
     }
   }
+  std::reverse(last_reads_.begin(), last_reads_.end());
 }
 
 // A value with several readers is stored anyway, unless it is an activation or a norm that each of them takes in. Such
@@ -83,26 +85,36 @@ void Interpreter::upload_weights() {
   session_.upload(weights);
 }
 
-std::vector<Tensor> Interpreter::run(std::span<const Tensor> inputs, uint64_t seed) {
-  std::vector<Tensor> slots = network_.constants;
-  for (size_t i = 0; i < inputs.size(); ++i) slots[network_.input_slots[i]] = inputs[i];
-  Call call(&session_, options_.host_elements);
-  call.seed = seed;
-  call.allow_tf32 = options_.allow_tf32;
-  int64_t waits_before_end = 0;
+void Interpreter::walk(Call& call) {
+  auto last_read = last_reads_.begin();
   for (size_t i = 0; i < network_.nodes.size(); ++i) {
     if (i % kNodesPerPoll == 0) session_.poll();
-    call.run(network_.nodes[i], slots);
-    for (const Slot slot : last_reads_[i]) slots[slot] = {};
-    if (i < heavy_end_) waits_before_end = call.waits();
-    if (call.waits() > waits_before_end) call.host_elements = options_.host_elements * kClosingHostFactor;
+    sizes_.run(i, call, slots_);
+    for (; last_read != last_reads_.end() && last_read->first == i; ++last_read) slots_[last_read->second] = {};
     const bool is_due = is_joint_[i] && call.kernels() >= kLeastStretchKernels && call.is_narrow();
     if (is_due || call.graph().size() > kMostStretchNodes) call.cut();
   }
   session_.statistics.read_backs += call.waits();
+}
+
+std::vector<Tensor> Interpreter::run(std::span<const Tensor> inputs, uint64_t seed) {
+  Call call(&session_, options_.host_elements);
+  call.seed = seed;
+  call.allow_tf32 = options_.allow_tf32;
   std::vector<Tensor> outputs;
-  for (const Slot slot : network_.output_slots) outputs.push_back(slots[slot]);
-  slots.clear();
+  try {
+    for (size_t i = 0; i < inputs.size(); ++i) slots_[network_.input_slots[i]] = inputs[i];
+    walk(call);
+    for (const Slot slot : network_.output_slots) outputs.push_back(slots_[slot]);
+  } catch (...) {
+    sizes_.clear();
+    slots_ = network_.constants;
+    throw;
+  }
+  sizes_.clear();
+  for (const std::vector<Slot>* held : {&network_.input_slots, &network_.output_slots}) {
+    for (const Slot slot : *held) slots_[slot] = network_.constants[slot];
+  }
   call.read(outputs);
   session_.wait();
   ++session_.statistics.runs;

@@ -1,8 +1,7 @@
 // Runs a prepared network: each node in turn, for the sizes at hand.
 #pragma once
 
-#include "onnx/network.h"
-#include "onnx/session.h"
+#include "onnx/size_memo.h"
 
 namespace headrace::onnx {
 
@@ -20,13 +19,15 @@ class Interpreter {
   void find_last_reads();
   void find_joints();
   void upload_weights();
+  void walk(Call& call);
 
   ModelOptions options_;
   Session session_;  // Before the network, whose constants lie in its memory.
   Network network_;
-  std::vector<std::vector<Slot>> last_reads_;  // For each node, the slots that nothing later needs.
-  std::vector<bool> is_joint_;                 // For each node: a cut after it would undo no fusion.
-  size_t heavy_end_ = 0;                       // All nodes from here on are light.
+  SizeMemo sizes_;
+  std::vector<Tensor> slots_;                        // Between runs, only the constants.
+  std::vector<std::pair<size_t, Slot>> last_reads_;  // In order: a node, and a slot that nothing later needs.
+  std::vector<bool> is_joint_;                       // For each node: a cut after it would undo no fusion.
 };
 
 }  // namespace headrace::onnx

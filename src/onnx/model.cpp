@@ -86,9 +86,7 @@ struct Model::State {
   ModelOptions options;
   onnx::Interpreter interpreter;
   std::mt19937_64 seeds{std::random_device()()};
-  // Recursive, so that a poll which calls the model gets an error and not a deadlock.
-  mutable std::recursive_mutex mutex;
-  bool running = false;
+  mutable std::recursive_mutex mutex;  // A poll may ask for the statistics.
 
   State(const std::filesystem::path& file, const ModelOptions& options)
       : options(options), interpreter(load(file, options)) {}
@@ -113,12 +111,14 @@ struct Model::State {
   }
 
   Arrays run(const Arrays& arrays, std::optional<uint64_t> seed, const onnx::Session::Watch& watch) {
+    // A nested run would wait for planners, and those for the device that this thread holds.
+    static thread_local bool is_running = false;
+    if (is_running) throw Error("A model was called from inside a run, by a poll or a signal handler.");
     const std::scoped_lock lock(mutex);
-    if (running) throw Error("A model was called from inside its own run, by a poll or a signal handler.");
-    running = true;
+    is_running = true;
     const std::unique_ptr<State, void (*)(State*)> done(this, [](State* state) {
       state->interpreter.session().end_run();
-      state->running = false;
+      is_running = false;
     });
     const CpuThreads threads(options.threads);
     interpreter.session().begin_run(watch);
@@ -142,6 +142,7 @@ const std::string& Model::device() const { return state_->options.device; }
 
 ModelStatistics Model::statistics() const {
   const std::scoped_lock lock(state_->mutex);
+  state_->interpreter.session().await_launcher();
   return state_->interpreter.session().statistics;
 }
 

@@ -56,7 +56,9 @@ PlanCache::Promised PlanCache::find_or_make(Graph graph, bool is_needed_at_once)
 }
 
 void PlanCache::forget(std::list<Entry>::iterator entry) {
-  if (arena_bytes(entry->plan) > arena_bytes(largest_)) largest_ = entry->plan;
+  if (arena_bytes(entry->plan) > arena_bytes(largest_)) std::swap(largest_, entry->plan);
+  // Freeing a plan takes a fifth as long as making it.
+  if (planners_.has_threads()) planners_.add([freed = std::move(entry->plan)] {});
   nodes_ -= entry->nodes;
   by_key_.erase(entry->key);
   entries_.erase(entry);

@@ -5,7 +5,7 @@
 #include <list>
 #include <unordered_map>
 
-#include "onnx/planners.h"
+#include "onnx/work_queue.h"
 #include "runtime/executable.h"
 
 namespace headrace::onnx {
@@ -44,7 +44,7 @@ class PlanCache {
   int64_t nodes_ = 0;
   int64_t run_ = 0;
   int64_t made_ = 0;
-  Planners planners_;
+  WorkQueue planners_;
 };
 
 }  // namespace headrace::onnx

@@ -5,6 +5,9 @@
 
 namespace headrace::onnx {
 
+// Equal for two nodes exactly when they would compute the same from the same inputs.
+std::string signature_of(const NetworkNode& node);
+
 // Puts each node just before it is first needed, which keeps few values alive at a cut, and drops the nodes and
 // constants that no output needs. Throws Error if nodes form a cycle.
 void schedule(Network& network);

@@ -14,7 +14,8 @@ constexpr int64_t kStagingBytes = int64_t{1} << 20;
 // Planning a stretch takes about four times as long as importing it.
 constexpr int kMostPlanners = 4;
 
-int planner_count() { return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) - 1, 0, kMostPlanners); }
+// One core is the caller's, and one the launcher's.
+int planner_count() { return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) - 2, 1, kMostPlanners); }
 
 // Adds its own lifetime to a total.
 class Stopwatch {
@@ -35,7 +36,8 @@ Session::Session(const ModelOptions& options)
     : device_(open_device(options.device)),
       shares_memory_(options.device.starts_with("cpu")),
       pool_(*device_),
-      plans_(device_, shares_memory_ ? 0 : planner_count()) {}
+      plans_(device_, shares_memory_ ? 0 : planner_count()),
+      launcher_(shares_memory_ ? 0 : 1) {}
 
 void Session::begin_run(const Watch& watch) {
   watch_ = watch;
@@ -43,20 +45,15 @@ void Session::begin_run(const Watch& watch) {
 }
 
 void Session::end_run() noexcept {
+  is_abandoned_ = true;
+  await_launcher();
+  is_abandoned_ = false;
+  failure_ = nullptr;
   watch_ = {};
-  // A constant that was given a place counts as uploaded from then on.
-  for (const Job& job : std::exchange(jobs_, {})) {
-    try {
-      for (const Upload& upload : job.uploads) send(upload);
-    } catch (const Error&) {
-      // A failed device reports itself on its next use.
-    }
-  }
 }
 
-void Session::poll() {
+void Session::poll() const {
   if (watch_.poll) watch_.poll();
-  launch_ready_jobs();
 }
 
 void Session::place(std::span<const Tensor> tensors, const std::function<void(Upload)>& send) {
@@ -95,8 +92,20 @@ void Session::upload(std::span<const Tensor> tensors) {
 }
 
 void Session::run(Stretch stretch, bool is_awaited) {
-  Job& job = jobs_.emplace_back(
-      Job{.numbers = std::move(stretch.numbers), .indices_are_checked = stretch.indices_are_checked});
+  Job job{.numbers = std::move(stretch.numbers), .indices_are_checked = stretch.indices_are_checked};
+  for (const auto& storage : stretch.outputs) {
+    storage->device = pool_.allocate(storage->bytes);
+    job.outputs.push_back(storage->device.get());
+  }
+  // Handing over what is awaited would only add the time that a thread takes to wake.
+  const bool is_at_once =
+      !launcher_.has_threads() || watch_.times != nullptr || (is_awaited && jobs_in_background_ == 0);
+  {
+    const Stopwatch stopwatch(statistics.planning_seconds);
+    job.plan = plans_.find_or_make(std::move(stretch.graph), is_at_once || is_awaited);
+    statistics.plans = plans_.made();
+  }
+  // From here on the uploads are sent whatever happens, since a weight that has a place counts as uploaded for good.
   place(stretch.inputs, [&](Upload upload) { job.uploads.push_back(std::move(upload)); });
   job.inputs.reserve(stretch.inputs.size());
   for (const Tensor& input : stretch.inputs) {
@@ -104,58 +113,57 @@ void Session::run(Stretch stretch, bool is_awaited) {
     job.inputs.push_back((storage.device ? storage.device.get() : storage.host) +
                          input->offset * size_bytes(input.dtype()));
   }
-  for (const auto& storage : stretch.outputs) {
-    storage->device = pool_.allocate(storage->bytes);
-    job.outputs.push_back(storage->device.get());
-  }
-  {
-    const Stopwatch stopwatch(statistics.planning_seconds);
-    job.plan = plans_.find_or_make(std::move(stretch.graph), is_awaited && jobs_.size() == 1);
-    statistics.plans = plans_.made();
-  }
-  launch_ready_jobs();
-}
-
-void Session::launch_ready_jobs() {
-  while (!jobs_.empty() && jobs_.front().plan.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
-    launch_first_job();
-  }
-}
-
-void Session::launch_first_job() {
-  const Job& job = jobs_.front();
-  {
-    const Stopwatch stopwatch(statistics.planning_seconds);
-    job.plan.wait();
-  }
+  has_run_ = true;
   const Stopwatch stopwatch(statistics.launching_seconds);
+  if (is_at_once) return launch(job, watch_.poll ? std::ref(watch_.poll) : std::function<void()>());
+  ++jobs_in_background_;
+  launcher_.add([this, job = std::move(job)] { launch_in_background(job); });
+}
+
+void Session::launch(const Job& job, const std::function<void()>& poll) {
   for (const Upload& upload : job.uploads) send(upload);
+  if (failure_ || is_abandoned_) return;
   const PlanCache::Plan& plan = job.plan.get();
   const RunArguments arguments{.inputs = job.inputs,
                                .outputs = job.outputs,
                                .numbers = job.numbers,
-                               .poll = watch_.poll ? std::ref(watch_.poll) : std::function<void()>(),
+                               .poll = poll,
                                .indices_are_checked = job.indices_are_checked};
-  has_launched_ = true;
   try {
     plan.executable->run(arguments);
-    if (watch_.times != nullptr) {
-      for (StepTime& time : plan.executable->profile(arguments, watch_.repeats)) {
-        watch_.times->push_back({std::move(time.kernel), std::move(time.operands), time.seconds});
-      }
-      plan.executable->run(arguments);
-    }
   } catch (const IndexError& error) {
     throw DeviceIndexError(error.what());
   }
   statistics.kernels += plan.steps;
   statistics.arena_bytes = std::max(statistics.arena_bytes, plan.executable->arena_bytes());
-  jobs_.pop_front();
+  if (watch_.times == nullptr) return;
+  for (StepTime& time : plan.executable->profile(arguments, watch_.repeats)) {
+    watch_.times->push_back({std::move(time.kernel), std::move(time.operands), time.seconds});
+  }
+  plan.executable->run(arguments);  // Timing has spoilt the outputs.
+}
+
+void Session::launch_in_background(const Job& job) noexcept {
+  try {
+    launch(job, {});
+  } catch (...) {
+    if (!failure_) failure_ = std::current_exception();
+  }
+  --jobs_in_background_;
+}
+
+// It spins, as the wait for the GPU after it does: waking would take longer than most of these waits.
+void Session::await_launcher() const {
+  while (jobs_in_background_ > 0) std::this_thread::yield();
 }
 
 void Session::wait() {
-  while (!jobs_.empty()) launch_first_job();
-  if (!std::exchange(has_launched_, false)) return;
+  if (!std::exchange(has_run_, false)) return;
+  {
+    const Stopwatch stopwatch(statistics.launching_seconds);
+    await_launcher();
+  }
+  if (failure_) std::rethrow_exception(failure_);
   {
     // Now, while the device is busy.
     const Stopwatch stopwatch(statistics.planning_seconds);

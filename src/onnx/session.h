@@ -1,6 +1,8 @@
 // Runs one model's stretches on its device, in order.
 #pragma once
 
+#include <atomic>
+
 #include "headrace/model.h"
 #include "onnx/device_pool.h"
 #include "onnx/plan_cache.h"
@@ -36,13 +38,15 @@ class Session {
   void begin_run(const Watch& watch);
   // Also after a failure.
   void end_run() noexcept;
-  // Lets the caller cancel, and launches the stretches whose plans have become ready.
-  void poll();
+  // Lets the caller cancel.
+  void poll() const;
 
   // Copies those that are not on the device yet, all into one block.
   void upload(std::span<const Tensor> tensors);
-  // Gives the outputs their memory. The stretch is launched once its plan is ready, at the latest in wait().
+  // Gives the outputs their memory. On a GPU, other threads plan and launch the stretch unless it is awaited.
   void run(Stretch stretch, bool is_awaited);
+  // Returns when all that was queued has been launched.
+  void await_launcher() const;
   // Returns when all that was queued has run.
   void wait();
   // Puts on the host a storage that has been waited for.
@@ -69,16 +73,20 @@ class Session {
   // Gives the tensors that lack it a place on the device, and hands over the copies that fill those.
   void place(std::span<const Tensor> tensors, const std::function<void(Upload)>& send);
   void send(const Upload& upload);
-  void launch_ready_jobs();
-  void launch_first_job();
+  void launch(const Job& job, const std::function<void()>& poll);
+  void launch_in_background(const Job& job) noexcept;
 
   std::shared_ptr<Device> device_;
   bool shares_memory_;  // The device is the host: it reads the same memory, and has finished when a launch returns.
   DevicePool pool_;
   PlanCache plans_;
-  std::deque<Job> jobs_;
   Watch watch_;
-  bool has_launched_ = false;
+  bool has_run_ = false;  // Since the last wait().
+  // While this is above 0, the launcher owns `failure_`, and the statistics of kernels and the arena.
+  std::atomic<int64_t> jobs_in_background_ = 0;
+  std::exception_ptr failure_;
+  std::atomic<bool> is_abandoned_ = false;
+  WorkQueue launcher_;
 };
 
 }  // namespace headrace::onnx

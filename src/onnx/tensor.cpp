@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/layout.h"
 #include "onnx/host.h"
+#include "onnx/recycler.h"
 
 namespace headrace::onnx {
 
@@ -31,7 +32,8 @@ void Storage::allocate_on_host() {
   host = heap_.get() + -reinterpret_cast<uintptr_t>(heap_.get()) % kCacheLineBytes;
 }
 
-Tensor::Tensor(DType dtype, const Dims& shape, bool from_data) : state_(std::make_shared<TensorState>()) {
+Tensor::Tensor(DType dtype, const Dims& shape, bool from_data)
+    : state_(std::allocate_shared<TensorState>(Recycler<TensorState>())) {
   if (shape.size() > static_cast<int64_t>(kMaxRank)) {
     throw ShapeError(fmt::format("The shape {} has over {} axes.", to_string(shape), kMaxRank));
   }
@@ -44,7 +46,7 @@ Tensor::Tensor(DType dtype, const Dims& shape, bool from_data) : state_(std::mak
 Tensor Tensor::allocate(DType dtype, const Dims& shape, bool from_data) {
   Tensor tensor(dtype, shape, from_data);
   tensor->strides = contiguous_strides(shape);
-  tensor->storage = std::make_shared<Storage>();
+  tensor->storage = std::allocate_shared<Storage>(Recycler<Storage>());
   tensor->storage->bytes = tensor.elements() * size_bytes(dtype);
   tensor->storage->allocate_on_host();
   return tensor;

@@ -10,7 +10,7 @@ namespace {
 
 class LayoutChooser {
  public:
-  explicit LayoutChooser(const Graph& graph) : result_{graph.empty_like()} {}
+  explicit LayoutChooser(const Graph& graph) : result_{graph.empty_like()} { result_.sites.reserve(graph.size()); }
 
   // `wish` is followed where the operands' layouts give no answer.
   Value add(Op op, std::vector<Value> operands, const std::optional<Strides>& wish = {}) {

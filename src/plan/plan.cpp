@@ -51,6 +51,7 @@ class StepWriter {
       copy(sites[node.operands[0]], sites[value]);
     } else {
       Step step{node.op, {}, view_of(sites[value])};
+      step.operands.reserve(node.operands.size());
       for (const Value operand : node.operands) {
         step.operands.push_back(operand == kNoValue ? std::nullopt : std::optional(view_of(sites[operand])));
       }

@@ -86,6 +86,17 @@ def test_shape_arithmetic_costs_no_kernel_and_no_wait(saved, device):
     assert (model.statistics.kernels, model.statistics.read_backs) == (2, 0)
 
 
+def test_equal_arithmetic_on_sizes_follows_each_run(saved, device):
+    """The two halves are alike only when the inputs' sizes are, and in what they do with them only in part."""
+    halves = " ".join(
+        f"s{x} = Shape({x}) n{x} = Gather(s{x}, zero) r{x} = Range(zero, n{x}, one) c{x} = Cast<to={to}>(r{x})"
+        for x, to in (("a", 1), ("b", 6))
+    )
+    path = saved(f"(float[n] a, float[m] b) => (ca, cb) {{ {halves} }}", zero=np.int64(0), one=np.int64(1))
+    sizes = [(3, 3), (3, 5), (5, 3), (50_000, 50_000), (3, 3)]
+    checked(path, device, *({"a": normal(n), "b": normal(m)} for n, m in sizes))
+
+
 REPEAT = """(float[1, n, 16] x) => (float[m, 8] y) <int64 zero = {0}, float none = {0}, float step = {1}> {
     h = MatMul(x, w) r = Relu(h) total = ReduceSum<keepdims=0>(r) count = Floor(total)
     positions = Range(none, count, step) column = Unsqueeze(positions, one) row = ReduceMax<axes=[1], keepdims=0>(h)
@@ -111,6 +122,13 @@ def test_selection_by_a_mask(saved, device, limit):
         v=normal(8, 8),
     )
     checked(path, device, *({"x": normal(n, 16), "limit": np.array(limit, np.float32)} for n in (5, 9000)))
+
+
+def test_a_scatter_to_one_run_needs_no_wait(saved, device):
+    path = saved("(float[n] x, int64[3, 1] places) => (y) { e = Exp(x) y = ScatterND(e, places, u) }", u=normal(3))
+    for places, waits in (([0, 1, 2], 0), ([7, 8, 9], 0), ([-3, -2, -1], 0), ([7, 9, 8], 1)):
+        model = checked(path, device, {"x": normal(40_000), "places": np.array(places)[:, None]})
+        assert model.statistics.read_backs == waits
 
 
 def test_plans_are_reused_and_bounded(layer, device):
@@ -145,6 +163,18 @@ def test_equal_layers_share_a_plan(saved, device):
     inputs = {"x0": normal(9, 16)}
     model = checked(residual_network(saved, 64), device, inputs, inputs, inputs)
     assert model.statistics.plans == 1
+
+
+def test_memory_levels_off_over_a_thousand_lengths(saved):
+    code = f"""
+import random, resource, numpy, headrace
+model, lengths = headrace.Model({str(residual_network(saved, 11))!r}), random.Random(0).sample(range(1, 1500), 1000)
+for part in ([1500, *lengths[:500]], lengths[500:]):
+    for n in part:
+        model.run({{"x0": numpy.ones((n, 16), "f")}})
+    print(int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize())"""
+    halfway, last = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert last - halfway < 2**20
 
 
 def test_a_very_long_chain(saved, device):

@@ -22,13 +22,18 @@ LIMITS = {
     "LSTM peepholes": r"LSTM with peepholes",
 }
 FOREIGN_FORMS = r"Dropout with ratio|with reduction mean|It needs two matrices"
-# It counts what hangs over the edge as padding. ONNX Runtime does not, and neither do we.
-DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+DISPUTED = {
+    # It counts what hangs over the edge as padding. ONNX Runtime does not, and neither do we.
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    # Before onnx 1.24 these two aligned the corners of a fractional size.
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+}
 
 
 def limit_behind(case, error):
     if not isinstance(error, headrace.Error):
-        return "disputed" if case.name == DISPUTED else None
+        return "disputed" if case.name in DISPUTED else None
     is_foreign = not 13 <= case.model.opset_import[0].version <= 25 and re.search(FOREIGN_FORMS, str(error))
     other_opset = "another opset's form" if is_foreign else None
     return next((name for name, pattern in LIMITS.items() if re.search(pattern, str(error))), other_opset)

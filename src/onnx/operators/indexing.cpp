@@ -1,4 +1,4 @@
-// Ops that pick or place elements by index. All but Gather are done on the host, whatever their size.
+// Ops that pick or place elements by index. All but Gather, and a scatter to one run, are done on the host.
 #include <cstring>
 
 #include "onnx/operator.h"
@@ -15,9 +15,11 @@ struct Places {
   std::span<int64_t> list() const { return {offsets.data<int64_t>(), static_cast<size_t>(offsets.elements())}; }
 };
 
-// Reads all the node's inputs at once, so that the device is waited for only once.
+// All at once, so that the device is waited for only once.
+void read_inputs(Call& call) { call.read(std::array{call.in(0), call.in(1), call.optional(2)}); }
+
 Tensor read_indices(Call& call) {
-  call.read(std::array{call.in(0), call.in(1), call.optional(2)});
+  if (!call.in(1).on_host()) read_inputs(call);
   const DType dtype = call.in(1).dtype();
   expect(dtype == DType::kInt64 || dtype == DType::kInt32, "Indices must be int64 or int32.");
   return host::packed(call.in(1), DType::kInt64);
@@ -76,6 +78,7 @@ Places places_by_element(Call& call) {
 }
 
 Tensor pick(Call& call, const Places& places) {
+  read_inputs(call);
   const Tensor x = host::contiguous(call.in(0));
   Tensor y = Tensor::allocate(x.dtype(), places.shape, x->from_data || call.in(1)->from_data);
   const int64_t bytes = size_bytes(x.dtype());
@@ -97,14 +100,31 @@ std::optional<Opcode> combiner(const NetworkNode& node) {
   return {};
 }
 
+bool is_one_run(const Places& places) {
+  const std::span<int64_t> offsets = places.list();
+  const auto leaves_gap = [&](int64_t offset, int64_t next) { return next != offset + places.width; };
+  return !offsets.empty() && std::adjacent_find(offsets.begin(), offsets.end(), leaves_gap) == offsets.end();
+}
+
+// Updates that follow one another are a concatenation, which the device can do.
+Tensor splice(Call& call, int64_t first) {
+  const Tensor x = call.reshape(call.in(0), {call.in(0).elements()});
+  const Tensor updates = call.reshape(call.in(2), {call.in(2).elements()});
+  const int64_t end = first + updates.elements();
+  const std::array parts{call.slice(x, 0, 0, first), updates, call.slice(x, 0, end, x.elements() - end)};
+  return call.reshape(call.concat(parts, 0), call.in(0).shape());
+}
+
 Tensor place(Call& call, const Places& places) {
   const Tensor& x = call.in(0);
   expect(call.in(2).dtype() == x.dtype() && call.in(2).shape() == places.shape,
          "The updates do not fit the data and the indices.");
+  const std::optional<Opcode> opcode = combiner(call.node());
+  if (!opcode && x.elements() > call.host_elements && is_one_run(places)) return splice(call, places.list()[0]);
+  read_inputs(call);
   const Tensor updates = host::contiguous(call.in(2));
   Tensor y = Tensor::allocate(x.dtype(), x.shape(), x->from_data || call.in(1)->from_data || updates->from_data);
   host::copy(x, y);
-  const std::optional<Opcode> opcode = combiner(call.node());
   const int64_t bytes = size_bytes(x.dtype());
   int64_t next = 0;
   for (const int64_t offset : places.list()) {

@@ -39,6 +39,15 @@ TEST_F(Passes, TwinsAreMergedAndDeadNodesDropped) {
   EXPECT_THAT(kernels({norm(x), norm(x)}, {"merge_twins"}), ElementsAre("group_norm", "group_norm"));
 }
 
+TEST_F(Passes, AConstantCostsNoKernelOfItsOwn) {
+  const auto scaled = [&](DType dtype) {
+    return apply(Opcode::kSub, {build::constant(graph, 3, {dtype, {}}), silu(image())});
+  };
+  EXPECT_THAT(kernels({scaled(DType::kFloat32)}), ElementsAre("elementwise"));
+  EXPECT_THAT(kernels({scaled(DType::kFloat32)}, {"inline_constants"}), ElementsAre("elementwise", "elementwise"));
+  EXPECT_THAT(kernels({scaled(DType::kInt64)}), ElementsAre("elementwise", "elementwise"));
+}
+
 TEST_F(Passes, PaddingOfHeightAndWidthFoldsIntoAConvolution) {
   const auto padded_conv = [&](const Shape& after) {
     return conv(graph.add(Pad{.before = {0, 0, 0, 0}, .after = after}, {image()}), 4, 3, {.stride = {2, 2}});

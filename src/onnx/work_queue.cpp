@@ -1,12 +1,12 @@
-#include "onnx/planners.h"
+#include "onnx/work_queue.h"
 
 namespace headrace::onnx {
 
-Planners::Planners(int count) {
-  for (int i = 0; i < count; ++i) threads_.emplace_back(&Planners::serve, this);
+WorkQueue::WorkQueue(int count) {
+  for (int i = 0; i < count; ++i) threads_.emplace_back(&WorkQueue::serve, this);
 }
 
-Planners::~Planners() {
+WorkQueue::~WorkQueue() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
@@ -15,7 +15,7 @@ Planners::~Planners() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-void Planners::add(std::function<void()> work) {
+void WorkQueue::add(std::function<void()> work) {
   {
     const std::scoped_lock lock(mutex_);
     waiting_.push_back(std::move(work));
@@ -23,7 +23,7 @@ void Planners::add(std::function<void()> work) {
   changed_.notify_one();
 }
 
-void Planners::serve() {
+void WorkQueue::serve() {
   while (true) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return stopping_ || !waiting_.empty(); });

@@ -1,4 +1,4 @@
-// Threads that plan stretches while the calling one imports the next and the device runs the last.
+// Threads that take work from a queue. They plan and launch stretches while the calling thread imports the next.
 #pragma once
 
 #include <condition_variable>
@@ -10,13 +10,13 @@
 
 namespace headrace::onnx {
 
-class Planners {
+class WorkQueue {
  public:
   // With a count of 0 there are no threads.
-  explicit Planners(int count);
-  ~Planners();
-  Planners(const Planners&) = delete;
-  Planners& operator=(const Planners&) = delete;
+  explicit WorkQueue(int count);
+  ~WorkQueue();
+  WorkQueue(const WorkQueue&) = delete;
+  WorkQueue& operator=(const WorkQueue&) = delete;
 
   bool has_threads() const { return !threads_.empty(); }
   // Work starts in this order, and must not throw. All of it is done before the destructor returns.

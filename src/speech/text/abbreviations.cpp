@@ -159,6 +159,7 @@ std::optional<Abbreviation> read_abbreviation(std::string_view word, const Neigh
                                       ? word[0] + to_lower(word.substr(1))
                                       : std::string(word);
 
+  if (word == "no" && is_listed(around.previous, "answered is or replied said say says was")) return std::nullopt;
   for (const Entry& entry : entries_of(language)) {
     const bool is_title = entry.place == kBeforeName || entry.place == kInside;
     if (entry.needs_stop && !around.has_stop) continue;

@@ -31,6 +31,9 @@ constexpr Noun kUnits[] = {{"km", "kilometer", "kilometers"},
                            {"cm", "centimeter", "centimeters"},
                            {"mm", "millimeter", "millimeters"},
                            {"μm", "micrometer", "micrometers"},
+                           {"m²", "square meter", "square meters"},
+                           {"km²", "square kilometer", "square kilometers"},
+                           {"m³", "cubic meter", "cubic meters"},
                            {"kg", "kilogram", "kilograms"},
                            {"mg", "milligram", "milligrams"},
                            {"ml mL", "milliliter", "milliliters"},
@@ -131,7 +134,11 @@ std::optional<Amount> parse_amount(Text text) {
 // The word after a number, which a rule empties if it has used it.
 using NextWord = std::string;
 
-Reading read_money(Text text, NextWord& next) {
+Reading read_money(Text written, NextWord& next) {
+  std::string plain(written.substr(written.starts_with("US$") ? 2 : 0));
+  // A comma before the last two digits is a decimal one.
+  if (plain.size() > 3 && has_shape(Text(plain).substr(plain.size() - 3), ",00")) plain[plain.size() - 3] = '.';
+  const Text text = plain;
   for (const Noun& currency : kCurrencies) {
     if (!text.starts_with(currency.written)) continue;
     const std::optional<Amount> amount = parse_amount(text.substr(currency.written.size()));
@@ -191,6 +198,19 @@ Reading read_fraction(Text text) {
   return fmt::format("{} {}{}", text[0], kParts[text[2] - '2'], text[0] == '1' ? "" : "s");
 }
 
+// Two numbers with a sign between them: a ratio, a height or a power of ten.
+Reading read_pair(Text text) {
+  const size_t sign = text.find_first_of(":'e");
+  if (sign == text.npos) return std::nullopt;
+  const std::optional<Amount> left = parse_amount(text.substr(0, sign));
+  Text right = text.substr(sign + 1);
+  const bool is_negative = text[sign] == 'e' && right.starts_with('-');
+  right.remove_prefix(is_negative);
+  if (!left || !left->suffix.empty() || !is_digits(right)) return std::nullopt;
+  const Text between = text[sign] == ':' ? "to" : text[sign] == 'e' ? "times 10 to the" : "foot";
+  return fmt::format("{} {} {}{}", left->spoken(), between, is_negative ? "minus " : "", right);
+}
+
 Reading read_quantity(Text text, NextWord& next) {
   const std::optional<Amount> amount = parse_amount(text);
   if (!amount) return std::nullopt;
@@ -199,6 +219,14 @@ Reading read_quantity(Text text, NextWord& next) {
     return fmt::format("{} {}", amount->spoken(), amount->is_one() ? unit->one : unit->many);
   }
   if (Reading year = read_year(text)) return year;
+  if (amount->suffix == "th" && amount->whole.size() > 3 && amount->whole.ends_with("000")) {
+    const bool is_millions = amount->whole.size() > 6 && amount->whole.ends_with("000000");
+    const std::string count = amount->whole.substr(0, amount->whole.size() - (is_millions ? 6 : 3));
+    return count + (is_millions ? " millionth" : " thousandth");
+  }
+  if (const Reading fraction = is_digits(text) ? read_fraction(next) : std::nullopt) {
+    return fmt::format("{} and {}", text, std::exchange(next, {}) == "1/2" ? "a half" : *fraction);
+  }
   if (is_listed(amount->suffix, "½ ¼ ¾ ⅓ ⅔")) return fmt::format("{} and {}", amount->spoken(), amount->suffix);
   if (is_listed(amount->suffix, "² ³")) return amount->spoken() + (amount->suffix == "²" ? " squared" : " cubed");
   return amount->spoken() + std::string(amount->suffix);
@@ -211,6 +239,7 @@ Reading read_number(Text text, NextWord& next) {
   if (Reading time = read_time(text, next)) return time;
   if (Reading decade = read_decade(text)) return decade;
   if (Reading fraction = read_fraction(text)) return fraction;
+  if (Reading pair = read_pair(text)) return pair;
   return read_quantity(text, next);
 }
 
@@ -222,8 +251,23 @@ Reading read_date(Text text) {
   return fmt::format("{} {} {}", kMonths[month - 1], ordinal(day), read_year(year).value_or(std::string(year)));
 }
 
+// Only the numbers, since the order of day and month depends on the writer.
+Reading read_slashed_date(Text text) {
+  const size_t first = text.find('/'), last = text.rfind('/');
+  if (first == last) return std::nullopt;
+  const int one = value_of(text.substr(0, first)), two = value_of(text.substr(first + 1, last - first - 1));
+  const Text year = text.substr(last + 1);
+  if (std::min(one, two) < 1 || std::max(one, two) > 31 || !is_digits(year)) return std::nullopt;
+  return fmt::format("{} {} {}", one, two, read_year(year).value_or(std::string(year)));
+}
+
 std::string read_word(Text word, NextWord& next) {
+  if (is_one_of(word[0], U"~<>") && word.size() > 1) {
+    return (word[0] == '~' ? "about " : word[0] == '<' ? "less than " : "more than ") + read_word(word.substr(1), next);
+  }
   if (Reading date = read_date(word)) return *date;
+  if (Reading date = read_slashed_date(word)) return *date;
+  if (Reading power = word.find("e-") == word.npos ? std::nullopt : read_pair(word)) return *power;
   const auto hyphens = std::count(word.begin(), word.end(), '-');
   const bool is_code = word.find_first_not_of("+-0123456789") == word.npos && hyphens > 1;
   if (is_code || has_shape(word, "000-0000")) return digit_by_digit(word);
@@ -262,9 +306,33 @@ Reading read_roman(Text word, Text previous) {
   return is_upper(first_code_point(previous)) ? "the " + ordinal(value) : std::to_string(value);
 }
 
+// What only the tokens after the one at `i` show.
+void read_across_tokens(Sentence& sentence, size_t i) {
+  const auto word_at = [&](size_t at) { return at < sentence.size() ? Text(sentence[at].word) : Text(); };
+  const auto mark_at = [&](size_t at) { return at < sentence.size() ? sentence[at].mark : 0; };
+  std::string& word = sentence[i].word;
+  if (word == "<" || word == ">") word = word == "<" ? "less than" : "greater than";
+  if (!is_digits(word) || word.size() > 3) return;
+  if (mark_at(i + 1) == ')' && has_shape(word_at(i + 2), "000-0000")) {
+    word = digit_by_digit(word);
+  } else if (mark_at(i + 1) == U'—' && is_digits(word_at(i + 2))) {
+    const bool ends_there = word_at(i + 3).empty() && value_of(word) > value_of(word_at(i + 2));
+    if (ends_there || word_at(i + 3) == "=") sentence[i + 1] = {.word = "minus"};
+  } else if (word_at(i + 1).starts_with('0') || (word.size() < 3 && has_shape(word_at(i + 2), "000"))) {
+    // Thousands set apart by spaces. Anything less clear could be two numbers, as in "2 500 gram bags".
+    for (size_t at = i + 1; has_shape(word_at(at), "000"); ++at) word += ',' + std::exchange(sentence[at].word, {});
+  }
+}
+
+void drop_used_words(Sentence& sentence) {
+  std::erase_if(sentence, [](const Token& token) { return !token.mark && token.word.empty(); });
+}
+
 }  // namespace
 
 void spell_english_numbers(Sentence& sentence) {
+  for (size_t i = 0; i < sentence.size(); ++i) read_across_tokens(sentence, i);
+  drop_used_words(sentence);
   for (size_t i = 0; i < sentence.size(); ++i) {
     std::string& word = sentence[i].word;
     if (word.empty()) continue;
@@ -280,7 +348,7 @@ void spell_english_numbers(Sentence& sentence) {
       word = *roman;
     }
   }
-  std::erase_if(sentence, [](const Token& token) { return !token.mark && token.word.empty(); });
+  drop_used_words(sentence);
 }
 
 }  // namespace headrace::speech

@@ -43,7 +43,8 @@ bool SentenceSplitter::is_stop_at(size_t ahead) {
 std::string_view SentenceSplitter::word_from(size_t ahead, bool across_blank_line) {
   for (size_t i = ahead; i <= ahead + kMostMarksInARow; ++i) {
     const Token* token = tokens_.peek(i);
-    if (!token || (token->follows_blank_line && !across_blank_line && !starts_lower(token->word))) break;
+    if (!token || token->starts_block) break;
+    if (token->follows_blank_line && !across_blank_line && !starts_lower(token->word)) break;
     if (!token->mark) return token->word;
   }
   return {};
@@ -71,7 +72,7 @@ bool SentenceSplitter::take_marks(Sentence& sentence) {
   if (first_word(sentence).empty()) return false;
   if (!is_one_of(first, kFinalMarks)) return is_one_of(first, kPauseMarks) && sentence.size() > kMostTokens / 2;
   while ((is_one_of(mark_at(0), kFinalMarks) || is_one_of(mark_at(0), kClosingMarks)) &&
-         !tokens_.peek()->follows_blank_line) {
+         !tokens_.peek()->follows_blank_line && !tokens_.peek()->starts_block) {
     append_mark(sentence, tokens_.take().mark);
   }
   if (is_one_of(mark_at(0), U",;:")) return false;
@@ -83,7 +84,7 @@ bool SentenceSplitter::take_marks(Sentence& sentence) {
 std::optional<Sentence> SentenceSplitter::next() {
   Sentence sentence;
   while (const Token* token = tokens_.peek()) {
-    if (sentence.size() >= kMostTokens) break;
+    if (sentence.size() >= kMostTokens || (token->starts_block && !first_word(sentence).empty())) break;
     // A blank line ends a heading, but not a sentence that runs across a page break or is double-spaced.
     if (token->follows_blank_line && !first_word(sentence).empty() && sentence.back().mark != ',' &&
         !starts_lower(token->word)) {

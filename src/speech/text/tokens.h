@@ -18,6 +18,7 @@ struct Token {
   char32_t mark = 0;  // 0 for a word.
   bool follows_space = false;
   bool follows_blank_line = false;
+  bool starts_block = false;  // A list item, a heading, or what follows a heading.
 };
 
 class Tokenizer {
@@ -33,6 +34,7 @@ class Tokenizer {
  private:
   void read_chunk();
   bool skip_wrap_inside_word();
+  bool read_line_marker(std::u32string_view chunk);
   void cut(const std::u32string& chunk);
   void add_word(std::u32string_view word);
   void add(Token token);
@@ -40,10 +42,14 @@ class Tokenizer {
   std::string_view text_;
   size_t offset_ = 0;
   std::deque<Token> tokens_;
-  int line_breaks_ = 0;  // Since the last token.
+  int line_breaks_ = 1;  // Since the last token.
   bool is_after_space_ = true;
   bool is_after_number_ = false;
+  bool is_after_stop_ = true;  // Or a colon, or nothing yet.
   bool is_in_quote_ = false;
+  bool is_in_list_ = false;
+  bool is_in_heading_ = false;
+  bool starts_block_ = false;
 };
 
 }  // namespace headrace::speech

@@ -102,6 +102,16 @@ TEST(Sentences, EndWhereAReaderStops) {
                    {"... --- * * *", ""}});
 }
 
+TEST(Sentences, FollowListsAndHeadingsButNotWrappedLines) {
+  expect_readings(
+      {{"Steps:\n1. Open it.\n2. Take it out\n3) Close it", "Steps : | 1 , Open it . | 2 , Take it out | 3 , Close it"},
+       {"# Title\n## Part two\nsome text.", "Title | Part two | some text ."},
+       {"* one\n* two\n\nBuy:\n- eggs\n- tea", "one | two | Buy : | eggs | tea"},
+       {"She was\n12. He said\n- no", "She was 12 . | He said — no"},
+       {"An exam-\nple of con-\ntrol in a well-\nmade sec-\ntion", "An example of control in a well-made section"},
+       {"He said no. 5 left.", "He said no . | 5 left ."}});
+}
+
 TEST(Sentences, GoOnPastAbbreviations) {
   expect_readings({{"Dr. Lee met Mr. and Mrs. Cho.", "Doctor Lee met Mister and Missus Cho ."},
                    {"They saw Dr. Who on Elm Dr. It ran.", "They saw Doctor Who on Elm Drive . | It ran ."},
@@ -130,7 +140,7 @@ TEST(Sentences, ReadTheSameHoweverTheyWereTyped) {
         "\uFEFF\"It's a _well-known_ **café**,\" she👩‍👧said -- at the office... Good.",
         "\"It's a well-known café,\" she said -- at the 🇩🇪 office...❤️ Good 👍🏽.",
         "\x1B[1;32m\"It's a well-known café,\"\x1B[0m she said -- at the office... Good.\x1B[",
-        "# \"Ｉt's a well-known ca\u200Dfé,\"\n> she said -- at the office...\n=====\nGood."}) {
+        "> \"Ｉt's a well-known ca\u200Dfé,\"\n> she said -- at the office...\n=====\nGood."}) {
     EXPECT_EQ(read(text), clean) << text;
   }
 }
@@ -147,7 +157,13 @@ TEST(EnglishNumbers, AreReadAsPeopleSayThem) {
                    {"2024-01-22 or Mar. 3", "January 22nd 20 24 or March 3rd"},
                    {"-5°C, 1 km and .5%", "minus 5 degrees Celsius , 1 kilometer and point 5%"},
                    {"3/4 of 1½ is not 10² or 2 * 3", "3 quarters of 1 and ½ is not 10 squared or 2 × 3"},
-                   {"Call 555-0123", "Call 5 5 5 0 1 2 3"},
+                   {"Call (212) 555-0123", "Call ( 2 1 2 ) 5 5 5 0 1 2 3"},
+                   {"1e-5, 3:1, 6'2", "1 times 10 to the minus 5 , 3 to 1 , 6 foot 2"},
+                   {"x < 5 or ~5 or 10 - 3", "x less than 5 or about 5 or 10 minus 3"},
+                   {"2 1/2 hours, 20 m²", "2 and a half hours , 20 square meters"},
+                   {"1 000 000, 1 250 000, 1,000th", "1000000 , 1250000 , 1 thousandth"},
+                   {"US$20 or €5,50", "20 dollars or 5 euros and 50 cents"},
+                   {"12/25/2024", "12 25 20 24"},
                    {"COVID-19 is #1 in 1.2.3", "COVID 19 is number 1 in 1.2.3"},
                    {"Chapter IV: Henry VIII and I", "Chapter 4 : Henry the 8th and I"},
                    {"1234567890123456", "1 2 3 4 5 6 7 8 9 0 1 2 3 4 5 6"}});
@@ -227,11 +243,11 @@ int fuzz_texts(int usual) {
 
 std::string random_text(std::mt19937& random) {
   constexpr std::string_view kParts[] = {
-      " ",  " ",     " ",   "\n", "\r\n",   "\n\n",   ".",      ".",    ",",       "!",    "?",  "\"",
-      "'",  "(",     ")",   "[[", "]]",     "-",      "—",      "…",    ":",       "/",    "$",  "£",
-      "%",  "#",     "*",   "0",  "1",      "9",      "00",     "1984", "0s",      ",000", "am", "km",
-      "Dr", "St",    "e.g", "I",  "A",      "XI",     "The",    "word", "million", "May",  "ß",  "é",
-      "\1", "\x1B[", "<a>", "😀",  "\u0301", "\u00AD", "\u200D", "½",    "語",      "мир"};
+      " ", " ",  " ",   "\n",  "\r\n", "\n\n",    ".",      ".",      ",",  "!",  "?",     "\"",  "'",
+      "(", ")",  "[[",  "]]",  "-",    "—",       "…",      ":",      "/",  "$",  "£",     "%",   "#",
+      "*", "0",  "1",   "9",   "00",   "1984",    "0s",     ",000",   "am", "km", "Dr",    "St",  "e.g",
+      "I", "A",  "XI",  "The", "word", "million", "May",    "ß",      "é",  "\1", "\x1B[", "<a>", "~",
+      "<", "e-", "000", "th",  "😀",    "\u0301",  "\u00AD", "\u200D", "½",  "語", "мир"};
   std::string text;
   for (size_t parts = random() % 40; parts > 0; --parts) {
     const auto c = static_cast<char32_t>(random() % (random() % 4 ? 0x3000 : 0x110000));

@@ -65,6 +65,27 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
         raise UsageError(f"The model gives {name}, which NumPy lacks. Install and import ml_dtypes first.") from None
 
 
+def _whole_number(name: str, value: object, most: int) -> int:
+    if not isinstance(value, int | np.integer) or not 0 <= int(value) <= most:
+        raise UsageError(f"{name} is {value!r}. Give a whole number from 0 to {most}.")
+    return int(value)
+
+
+def _as_array(name: str, value: ArrayLike, info: TensorInfo | None) -> NDArray[Any]:
+    """Python's numbers have no dtype of their own, so they take the input's if that keeps their kind."""
+    try:
+        array = np.asarray(value)
+        if info and not hasattr(value, "dtype"):
+            wanted = _numpy_dtype(info.dtype)
+            fits = {"b": "b", "i": "biu", "u": "biu"}.get(wanted.kind, "biuf")
+            array = np.asarray(value, wanted) if array.size == 0 or array.dtype.kind in fits else array
+    except (OverflowError, TypeError, ValueError) as error:
+        raise UsageError(f"The input {name!r} cannot be made an array: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise UsageError(f"The input {name!r} holds {array.dtype}. Give an array of numbers.")
+    return array
+
+
 class Model:
     """An ONNX model, ready to run at any size.
 
@@ -83,16 +104,17 @@ class Model:
     ) -> None:
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"Model takes the path of an .onnx file, not {type(path).__name__}.")
+        threads = _whole_number("threads", threads, 1024)
+        host_elements = None if host_elements is None else _whole_number("host_elements", host_elements, 2**40)
         self.device = str(device)
-        self._model = _core.Model(path, self.device, threads, allow_tf32, host_elements)
+        self._model = _core.Model(os.path.expanduser(path), self.device, threads, bool(allow_tf32), host_elements)
         self.inputs = _infos(self._model.inputs())
         self.outputs = _infos(self._model.outputs())
         self.metadata = {_text(key): _text(value) for key, value in self._model.metadata().items()}
 
     def run(self, inputs: Mapping[str, ArrayLike], seed: int | None = None) -> dict[str, NDArray[Any]]:
         """Every output, by name and in the file's order. With a seed, random ops give the same numbers each time."""
-        if seed is not None and not 0 <= seed < 2**64:
-            raise UsageError(f"seed is {seed}. Give a whole number from 0 to 2**64 - 1.")
+        seed = None if seed is None else _whole_number("seed", seed, 2**64 - 1)
         results = {
             _text(name): data.view(_numpy_dtype(dtype)).reshape(shape)
             for name, dtype, shape, data in self._model.run(self._given(inputs), seed)
@@ -101,6 +123,7 @@ class Model:
 
     def profile(self, inputs: Mapping[str, ArrayLike], repeats: int = 3) -> list[KernelTime]:
         """Runs the model with seed 0, and times each kernel alone as the mean of `repeats` launches."""
+        repeats = _whole_number("repeats", repeats, 2**20)
         return [KernelTime(*row) for row in self._model.profile(self._given(inputs), repeats)]
 
     @property
@@ -116,14 +139,7 @@ class Model:
             raise UsageError(f"run takes a dict of arrays with the keys {list(self.inputs)}.")
         given = []
         for name, value in inputs.items():
-            array = np.asarray(value)
-            # Python's numbers have no dtype of their own, so they take the input's if that keeps their kind.
-            if name in self.inputs and not hasattr(value, "dtype"):
-                wanted = _numpy_dtype(self.inputs[name].dtype)
-                if array.size == 0 or np.can_cast(array.dtype, wanted, "same_kind"):
-                    array = np.asarray(value, wanted)
-            if array.dtype.kind in "OSU":
-                raise UsageError(f"The input {name!r} holds {array.dtype}. Give an array of numbers.")
+            array = _as_array(name, value, self.inputs.get(name))
             data = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
             given.append((str(name).encode(errors="surrogateescape"), array.dtype.name, array.shape, data))
         return given

@@ -52,7 +52,11 @@ void expect(bool holds, std::string_view problem) {
 
 std::string Call::describe() const {
   constexpr size_t kMostShown = 8;
-  std::string text = fmt::format("The {} node \"{}\" failed", node_->op->name, printable(node_->name));
+  const std::string_view op = node_->op->name;
+  std::string text = op.starts_with(kOwnPrefix)
+                         ? fmt::format("The {} layer that ends in the node", op.substr(kOwnPrefix.size()))
+                         : fmt::format("The {} node", op);
+  text += fmt::format(" \"{}\" failed", printable(node_->name));
   for (size_t i = 0; i < std::min(input_count(), kMostShown); ++i) {
     text += (i == 0 ? " on " : ", ") + to_string(optional(i));
   }

@@ -318,6 +318,7 @@ def test_arrays_in_any_layout(layer, device):
         ({"x": normal(1, 2, 15)}, r"was given float32\[1, 2, 15\]"),
         ({"x": normal(2, 16)}, r"was given float32\[2, 16\]"),
         ({"x": np.zeros(3, complex)}, "cannot take an array of complex128"),
+        ({"x": [[1], [1, 2]]}, "cannot be made an array"),
         ({"x": "text"}, "Give an array of numbers"),
         ([normal(1, 2, 16)], "takes a dict"),
     ],
@@ -329,7 +330,28 @@ def test_bad_inputs(layer, inputs, message):
     assert model.run({"x": normal(1, 2, 16)})["y"].shape == (1, 2, 8)
 
 
+def test_python_numbers_take_the_inputs_dtype_if_they_fit(saved):
+    model = headrace.Model(saved("(uint8[1] x) => (y) { y = Identity(x) }"))
+    assert model.run({"x": [200]})["y"].tolist() == [200]
+    for value in (256, -1, 1.5):
+        with pytest.raises(headrace.Error):
+            model.run({"x": [value]})
+
+
+def test_a_forked_child_can_run_the_model(layer):
+    code = f"""
+import os, signal, numpy, headrace
+model, inputs = headrace.Model({str(layer)!r}, threads=2), {{"x": numpy.ones((1, 50_000, 16), "f")}}
+wanted, child = model.run(inputs)["y"], os.fork()
+signal.alarm(30)
+assert (model.run(inputs)["y"] == wanted).all()
+assert child == 0 or os.wait()[1] == 0"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
 def test_bad_settings(layer):
+    with pytest.raises(headrace.UsageError, match="threads is None"):
+        headrace.Model(layer, threads=None)
     with pytest.raises(headrace.DeviceError, match='no back end for "tpu"'):
         headrace.Model(layer, "tpu")
     with pytest.raises(headrace.Error, match="threads is -1"):

@@ -1,6 +1,8 @@
 #include "backends/cpu/threads.h"
 
+#include <dlfcn.h>
 #include <omp.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <exception>
@@ -13,11 +15,22 @@ namespace {
 // About 10 microseconds of memory-bound work, which is what waking a thread costs.
 constexpr int64_t kTaskElements = 16384;
 
+// A forked child would wait for ever for the pool's threads, which it does not have. So the pool ends before a fork,
+// and each process starts a new one. The function is looked up, since an older libgomp that PyTorch brought may lack
+// it.
+void end_pool_before_forks() {
+  static const auto pause =
+      reinterpret_cast<int (*)(omp_pause_resource_t)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+  [[maybe_unused]] static const int status =
+      pause == nullptr ? 0 : pthread_atfork([] { pause(omp_pause_soft); }, nullptr, nullptr);
+}
+
 void run_tasks(int64_t tasks, int64_t most_threads, const std::function<void(int64_t task, int64_t worker)>& work) {
   if (std::min<int64_t>({tasks, most_threads, thread_count()}) == 1) {
     for (int64_t task = 0; task < tasks; ++task) work(task, 0);
     return;
   }
+  end_pool_before_forks();
   std::atomic<int64_t> next_task = 0;
   std::exception_ptr failure;
   // The team is always the whole pool: libgomp ends the threads that a smaller team leaves out.

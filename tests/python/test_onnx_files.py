@@ -2,6 +2,9 @@
 
 import os
 import random
+import re
+import resource
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -253,6 +256,17 @@ def mutate(model, rng):
     weight.CopyFrom(onnx.numpy_helper.from_array(values, weight.name))
 
 
+@pytest.fixture
+def little_memory():
+    """One changed byte can ask for gigabytes, which is no fault but takes long."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    held_bytes = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    resource.setrlimit(resource.RLIMIT_DATA, (held_bytes + 2**28, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+@pytest.mark.usefixtures("little_memory")
 @pytest.mark.parametrize("body", FUZZED, ids=["convolutions", "indices", "sequences"])
 def test_fuzzed_files_run_or_raise(path, body):
     """HEADRACE_FUZZ_ROUNDS makes it a longer run. After a crash, the file at fault is the one in tmp_path."""

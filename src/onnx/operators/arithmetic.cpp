@@ -39,7 +39,7 @@ Tensor binary(Call& call) {
 Tensor power(Call& call) {
   const Tensor& x = call.in(0);
   const Tensor& exponent = call.in(1);
-  if (const std::optional<double> number = Call::uniform_number(exponent); number == 2 || number == 3) {
+  if (const double number = Call::uniform_number(exponent).value_or(0); number == 2 || number == 3) {
     const Tensor square = call.apply(kMul, x, x);
     return call.broadcast(number == 2 ? square : call.apply(kMul, square, x),
                           broadcast_dims(x.shape(), exponent.shape()));

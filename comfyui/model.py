@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import comfy.ops
 import torch
 from comfy.ldm.modules import attention
 from comfy.patcher_extension import CallbacksMP, WrappersMP
@@ -33,13 +34,28 @@ def accelerated(patcher: Any, settings: engines.Settings) -> Any:
         return patcher
     else:
         clone = patcher.clone(disable_dynamic=True, model_override=_static_models.get(patcher.model))
-        _static_models[patcher.model] = clone.get_clone_model_override()
+        if patcher.model not in _static_models:
+            _cast_as_declared(clone.model)
+            _static_models[patcher.model] = clone.get_clone_model_override()
+        clone.size = 0  # To be measured again: the dynamic model's is in the file's dtypes.
     hooks = _Hooks(engines.engine_for(clone.model, clone.model.diffusion_model, settings))
     clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, _KEY)
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, hooks.apply_model)
     clone.remove_callbacks_with_key(CallbacksMP.ON_CLEANUP, _KEY)
     clone.add_callback_with_key(CallbacksMP.ON_CLEANUP, _KEY, hooks.clean_up)
     return clone
+
+
+def _cast_as_declared(model: torch.nn.Module) -> None:
+    """While dynamic VRAM is on, these layers keep the file's dtype, for a cast that only a dynamic model makes."""
+    kinds = (comfy.ops.disable_weight_init.Linear, comfy.ops.disable_weight_init.Embedding)
+    loaders = {kind._load_from_state_dict for kind in kinds}
+    for layer in model.modules():
+        # Quantized layers have loaders of their own.
+        if type(layer)._load_from_state_dict in loaders:
+            for name, weight in layer.named_parameters(recurse=False):
+                dtype = getattr(layer, f"{name}_comfy_model_dtype", weight.dtype)
+                weight.data = weight.data.to(dtype or torch.get_default_dtype())
 
 
 class _Hooks:

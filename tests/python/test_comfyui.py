@@ -101,6 +101,13 @@ def test_checkpoints_and_loras_before_and_after_the_node(server):
 
 
 @needs_comfyui
+@pytest.mark.parametrize("dtype", ["default", "fp8_e4m3fn"])
+def test_model_loaded_again_under_dynamic_vram_has_the_dtype_asked_for_not_the_files(server, dtype):
+    model = load(server, "other", dtype)
+    compare(server, lambda node: sample(node(model)), lambda it: fast_model(Node("AsUnderDynamicVram", model=it)))
+
+
+@needs_comfyui
 def test_controlnet_strength(server):
     model, image = load(server, "sd15"), Node("RandomImage", shape="[1, 64, 64, 3]")
     control = Node("ControlNetLoader", control_net_name=server.file("control"))

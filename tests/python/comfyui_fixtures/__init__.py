@@ -3,8 +3,12 @@
 import dataclasses
 import json
 import sys
+from unittest import mock
 
+import comfy.memory_management
 import comfy.model_management
+import comfy.sd
+import comfy.utils
 import folder_paths
 import torch
 from comfy.patcher_extension import CallbacksMP
@@ -66,6 +70,22 @@ def ShortOfMemory(model):
 @node(("MODEL",), model="MODEL")
 def WithoutDynamicVram(model):
     return (model.clone(disable_dynamic=True),)
+
+
+@node(("MODEL",), model="MODEL")
+def AsUnderDynamicVram(model):
+    """Dynamic VRAM needs a GPU. This model claims it, and is loaded again by the layers' code for it."""
+
+    def load(path, options, disable_dynamic):
+        weights = comfy.utils.load_torch_file(path)
+        with mock.patch.object(comfy.memory_management, "aimdo_enabled", True):
+            return comfy.sd.load_diffusion_model_state_dict(weights, options, disable_dynamic=disable_dynamic)
+
+    clone = model.clone()
+    clone.is_dynamic = lambda: True
+    clone.set_in_use_by_current_prompt = lambda _in_use: None
+    clone.cached_patcher_init = (load, model.cached_patcher_init[1])
+    return (clone,)
 
 
 @node((), value="*", name="STRING")

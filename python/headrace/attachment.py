@@ -98,12 +98,20 @@ class Attachment:
         replica.__dict__ = self._without_us(vars(replica))
         return replica
 
-    def _convert(self, *args: Any, **kwargs: Any) -> Any:
+    def _convert(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A model that leaves a device takes its working memory along."""
-        result = getattr(type(self._model), _CONVERT)(self._model, *args, **kwargs)
-        if self.runner is not None:
-            self.runner.release(keep=next((weight.device for weight in self._model.parameters()), None))
-        return result
+        convert = functools.partial(getattr(type(self._model), _CONVERT), self._model, fn, *args, **kwargs)
+        try:
+            return convert()
+        except KeyboardInterrupt:
+            # Offload hooks look only at the first weight, so they would never finish the move. PyTorch's own
+            # conversions can safely be made twice.
+            if getattr(fn, "__module__", None) == torch.nn.Module.__module__:
+                convert()
+            raise
+        finally:
+            if self.runner is not None:
+                self.runner.release(keep=next((weight.device for weight in self._model.parameters()), None))
 
     def remove(self) -> None:
         """A method that a host has since wrapped stays in that wrapper, and only passes calls on."""

@@ -108,6 +108,21 @@ def test_real_signals_during_warm_up_and_after(device, offload):
     pair.paint()
 
 
+def test_ctrl_c_part_way_through_a_conversion_leaves_no_weight_behind(device):
+    plain, model = twins(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).double())
+
+    def interrupt_once(_function):
+        del model[1]._apply
+        raise KeyboardInterrupt
+
+    model[1]._apply = interrupt_once
+    with pytest.raises(KeyboardInterrupt):
+        model.to(device, torch.float32)
+    assert {(weight.device.type, weight.dtype) for weight in model.parameters()} == {(device, torch.float32)}
+    x = torch.randn(4, 8, device=device, dtype=torch.float32)
+    assert_close(model(x), plain.to(device, torch.float32)(x))
+
+
 def test_hosts_cancel_stops_a_long_replay_on_the_cpu():
     class Cancelled(BaseException):
         pass

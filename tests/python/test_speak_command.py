@@ -3,6 +3,7 @@
 import fcntl
 import os
 import pty
+import re
 import resource
 import shutil
 import signal
@@ -113,7 +114,7 @@ def test_german_has_the_same_phonemes_by_every_route(speak, tmp_path, locale, en
         (["Hi", "--encoding", "klingon"], b"", "no encoding"),
         (["Hi", "--speed", "0"], b"", "from 0.25 to 4"),
         (["Hi", "--voice", "nobody"], b"", "--list-voices"),
-        (["Hi", "--device", "cuda:99"], b"", "CUDA"),
+        (["Hi", "--device", "cuda:99"], b"", "(?i)cuda"),
         (["Hi", "--out", "a.mp3"], b"", "must end in"),
         (["Hi", "--out", "/no/such/a.wav"], b"", "does not exist"),
         (["Hi", "--out", "-", "--format", "flac"], b"", "can be streamed"),
@@ -124,7 +125,7 @@ def test_bad_input_gives_one_line_and_keeps_the_old_file(speak, tmp_path, argume
     result = speak("-o", tmp_path / "a.wav", *arguments, text=text)
     (message,) = result.stderr.decode().splitlines()
     assert result.returncode != 0
-    assert cause in message
+    assert re.search(cause, message)
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
 
 

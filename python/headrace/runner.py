@@ -40,6 +40,7 @@ class Runner:
         self._programs: dict[torch.device, Programs | str] = {}
         self._shelf = Shelf()
         self._reason_for_plain: str | None = None
+        self._weighed: tuple[object, int] = None, 0
 
     def programs_on(self, device: torch.device) -> Programs | str:
         """The model's plans for a device, or why the engine cannot run there, which is also said once as a warning."""
@@ -105,7 +106,7 @@ class Runner:
         try:
             with self._trace_lock:
                 result = self._trace(
-                    Tracer(programs, recorder, _weight_bytes(state, programs.device)), function, args, kwargs
+                    Tracer(programs, recorder, self._weight_bytes(state, programs.device)), function, args, kwargs
                 )
                 new_tape = recorder.finish(self._model, result, lambda: fingerprint.snapshot_call(method, args, kwargs))
         except CannotTraceError as error:
@@ -143,9 +144,11 @@ class Runner:
         self.tally.plain_call(reason, warn)
         return function(*args, **kwargs)
 
-
-def _weight_bytes(state: Snapshot, device: torch.device) -> int:
-    """What the weights count against the budget: nothing on the CPU, where it bounds working memory."""
-    if device.type == "cpu":
-        return 0
-    return sum(tensor.nbytes for tensor in state.tensors if tensor.device == device and tensor.layout == torch.strided)
+    def _weight_bytes(self, state: Snapshot, device: torch.device) -> int:
+        """What the weights count against the budget: nothing on the CPU, where it bounds working memory."""
+        if device.type == "cpu":
+            return 0
+        if self._weighed[0] != (state.digest, device):
+            held = (it for it in state.tensors if it.device == device and it.layout == torch.strided)
+            self._weighed = (state.digest, device), sum(tensor.nbytes for tensor in held)
+        return self._weighed[1]

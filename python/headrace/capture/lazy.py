@@ -5,6 +5,8 @@ or a view of another Lazy. A write through any of them gives the root a new grap
 read. Strides are those that plain PyTorch would show; the planner chooses the real ones.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +47,11 @@ def engine_dtype(dtype: torch.dtype) -> _core.DType:
     if dtype not in ENGINE_DTYPES:
         raise UnsupportedError
     return ENGINE_DTYPES[dtype]
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_major_strides(shape: Dims) -> Dims:
+    return _core.dense_strides(shape, range(len(shape)))
 
 
 @dataclass(frozen=True)
@@ -117,13 +124,13 @@ class Lazy:
     def computed(cls, graph: _core.Graph, value: int, order: Sequence[int] | None = None) -> "Lazy":
         """A new root, dense with its axes in `order` (outermost first), by default row-major."""
         shape = graph.shape(value)
-        strides = _core.dense_strides(shape, range(len(shape)) if order is None else order)
+        strides = _row_major_strides(shape) if order is None else _core.dense_strides(shape, order)
         return cls(graph, value, shape, strides, TORCH_DTYPES[graph.dtype(value)])
 
     @classmethod
     def without_value(cls, shape: Dims, dtype: torch.dtype, recipe: Recipe) -> "Lazy":
         """A root that no graph can hold, so that only rules that look for its note take it."""
-        return cls(_NO_GRAPH, _core.NO_VALUE, shape, _core.dense_strides(shape, range(len(shape))), dtype, recipe)
+        return cls(_NO_GRAPH, _core.NO_VALUE, shape, _row_major_strides(shape), dtype, recipe)
 
     @property
     def rank(self) -> int:
@@ -167,10 +174,10 @@ class Lazy:
 
     def reshape(self, shape: Dims) -> "Lazy":
         """A view where strides allow, and otherwise a copy."""
-        value = self.graph.reshape(self.value, shape)
+        require(math.prod(shape) == math.prod(self.shape) and min(shape, default=1) > 0)
         strides = _core.reshape_strides(self.shape, self.strides, shape)
         if strides is None:
-            return Lazy.computed(self.graph, value)
+            return Lazy.computed(self.graph, self.graph.reshape(self.value, shape))
         return self._derive("reshape", (shape,), shape, strides)
 
     def permute(self, order: Sequence[int]) -> "Lazy":

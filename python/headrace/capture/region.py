@@ -7,7 +7,7 @@ import torch
 
 from headrace import _core
 from headrace.capture import functions
-from headrace.capture.lazy import ENGINE_DTYPES, Dims, Lazy, Recipe, engine_dtype, require
+from headrace.capture.lazy import ENGINE_DTYPES, Dims, Lazy, Recipe, UnsupportedError, engine_dtype, require
 from headrace.capture.placeholder import Placeholder, Proxy, become_real, make_placeholder, real_tensor
 from headrace.capture.rebinding import Rebindings
 from headrace.capture.recorder import ORDINARY_TYPES, Recorder
@@ -38,12 +38,16 @@ class Region:
 
     def input(self, tensor: torch.Tensor) -> Lazy:
         """A tensor that has values, read where it lies."""
-        require(type(tensor) in ORDINARY_TYPES and not (tensor.requires_grad and torch.is_grad_enabled()))
+        # This runs for every weight at every new size, so it reads each attribute once and calls little.
+        if type(tensor) not in ORDINARY_TYPES or (torch.is_grad_enabled() and tensor.requires_grad):
+            raise UnsupportedError
         if lazy := self._inputs.get(id(tensor)):
             return lazy
-        require(tensor.device == self._programs.device and tensor.dtype in ENGINE_DTYPES)
-        require(tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_neg())
-        shape, strides, dtype = tuple(tensor.shape), tensor.stride(), tensor.dtype
+        dtype = tensor.dtype
+        is_plain = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_neg()
+        if not is_plain or dtype not in ENGINE_DTYPES or tensor.device != self._programs.device:
+            raise UnsupportedError
+        shape, strides = tuple(tensor.shape), tensor.stride()
         lazy = Lazy(self.graph, self.memory_of(tensor, 0, shape, strides, dtype), shape, strides, dtype)
         lazy.real = tensor
         self._inputs[id(tensor)] = lazy

@@ -141,7 +141,8 @@ class Tracer(TorchFunctionMode):
     def lazy(self, tensor: object) -> Lazy:
         """A rule's tensor argument."""
         if type(tensor) is Placeholder:
-            require(tensor._lazy.graph is self.graph)
+            if tensor._lazy.graph is not self.graph:
+                raise UnsupportedError
             return tensor._lazy
         if not isinstance(tensor, torch.Tensor):
             raise UnsupportedError

@@ -31,13 +31,14 @@ def _operands(trace: Trace, *tensors: Any) -> list[Lazy]:
 
 
 def _bias(trace: Trace, bias: Any) -> int:
-    return NO_VALUE if bias is None else _operands(trace, bias)[0].value
+    return NO_VALUE if bias is None else autocast(trace, trace.lazy(bias), product_dtype(trace)).value
 
 
 def _tf32(trace: Trace, x: Lazy, depth: int, uses_per_element: int, kind: Any = "matmul") -> bool:
     """NVIDIA's libraries often keep float32 for narrow or small work where TF32 is allowed, so ours must too."""
-    is_large = depth >= _LEAST_TF32_DEPTH and math.prod(x.shape) * uses_per_element >= _LEAST_TF32_MULTIPLY_ADDS
-    return x.dtype == torch.float32 and trace.device.type == "cuda" and is_large and allows_tf32(kind)
+    if x.dtype != torch.float32 or trace.device.type != "cuda" or depth < _LEAST_TF32_DEPTH:
+        return False
+    return math.prod(x.shape) * uses_per_element >= _LEAST_TF32_MULTIPLY_ADDS and allows_tf32(kind)
 
 
 @lowers("F.linear")

@@ -65,14 +65,7 @@ def test_encode_at_an_odd_size(device):
 def test_unet(device):
     unet = tiny_models.unet(xl=True).to(device)
     *inputs, added = tiny_models.unet_inputs(unet, 96, 64)
-
-    def call(*arguments):
-        return tiny_models.denoise(*arguments, added)
-
-    # A fifth of the activations. The rest of the peak is kernels' scratch, which varies with the CPU and its threads.
-    budget = share_of_whole(1, unet, call, *inputs) - int(11.75 * 2**20 / 5)
-    assert_faithful(unet, call, inputs, torch.float32, memory_budget=budget)
-    assert_split_within(budget, unet)
+    check_split(0.8, unet, lambda *arguments: tiny_models.denoise(*arguments, added), *inputs)
 
 
 def test_transformer_block(device):

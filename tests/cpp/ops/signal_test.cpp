@@ -82,7 +82,7 @@ TEST_P(SignalTest, NoiseIsStandardNormal) {
   };
   const std::vector<double> x = draw(0, 0);
   std::vector<double> next = x;
-  std::ranges::rotate(next, next.begin() + 1);
+  std::rotate(next.begin(), next.begin() + 1, next.end());
   EXPECT_NEAR(mean_product(x, x), 1, 0.015);
   for (const std::vector<double>& other : {std::vector<double>(kLength, 1), next, draw(1, 0), draw(0, 1)}) {
     EXPECT_NEAR(mean_product(x, other), 0, 0.01);

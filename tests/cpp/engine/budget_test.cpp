@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "engine/budgeted.h"
 #include "engine/fake_gpu.h"
+#include "engine/rejection.h"
 #include "engine/sketch.h"
 #include "plan/plan.h"
 
@@ -42,10 +43,6 @@ class Budgets : public ::testing::Test {
     Model model(budget_of(16 * kLayerBytes), 24);
     model.run();
     return model.executable->plan();
-  }
-
-  static void expect_rejected(const Plan& plan, const std::string& problem) {
-    EXPECT_THAT([&] { check_plan(plan); }, ThrowsMessage<InternalError>(HasSubstr(problem)));
   }
 
   FakeCard card;

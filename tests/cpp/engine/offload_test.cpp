@@ -7,6 +7,7 @@
 #include "engine/budgeted.h"
 #include "engine/fake_gpu.h"
 #include "engine/random_sketch.h"
+#include "engine/rejection.h"
 #include "runtime/residency.h"
 
 #ifdef HEADRACE_WITH_CPU
@@ -54,10 +55,6 @@ class Offload : public ::testing::Test {
     Budgeted model = within(8 * kFrameBytes);
     model.run();
     return model.executable->plan();
-  }
-
-  static void expect_rejected(const Plan& plan, const std::string& problem) {
-    EXPECT_THAT([&] { check_plan(plan); }, ThrowsMessage<InternalError>(HasSubstr(problem)));
   }
 
   FakeCard card;

@@ -1,14 +1,13 @@
 #include "plan/plan.h"
 
 #include "core/error.h"
+#include "engine/rejection.h"
 #include "engine/sketch.h"
 
 namespace headrace::testing {
 namespace {
 
 using ::testing::ElementsAre;
-using ::testing::HasSubstr;
-using ::testing::ThrowsMessage;
 
 class Planner : public ::testing::Test, protected Sketch {
  protected:
@@ -34,10 +33,6 @@ class Planner : public ::testing::Test, protected Sketch {
   Plan chain() {
     output_image(conv(conv(conv(channels_last(4), 4), 4), 4));
     return plan();
-  }
-
-  static void expect_rejected(const Plan& plan, const std::string& problem) {
-    EXPECT_THAT([&] { check_plan(plan); }, ThrowsMessage<InternalError>(HasSubstr(problem)));
   }
 };
 

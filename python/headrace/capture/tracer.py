@@ -141,8 +141,7 @@ class Tracer(TorchFunctionMode):
     def lazy(self, tensor: object) -> Lazy:
         """A rule's tensor argument."""
         if type(tensor) is Placeholder:
-            if tensor._lazy.graph is not self.graph:
-                raise UnsupportedError
+            require(tensor._lazy.graph is self.graph)
             return tensor._lazy
         if not isinstance(tensor, torch.Tensor):
             raise UnsupportedError

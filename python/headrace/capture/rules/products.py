@@ -31,7 +31,7 @@ def _operands(trace: Trace, *tensors: Any) -> list[Lazy]:
 
 
 def _bias(trace: Trace, bias: Any) -> int:
-    return NO_VALUE if bias is None else autocast(trace, trace.lazy(bias), product_dtype(trace)).value
+    return NO_VALUE if bias is None else _operands(trace, bias)[0].value
 
 
 def _tf32(trace: Trace, x: Lazy, depth: int, uses_per_element: int, kind: Any = "matmul") -> bool:

@@ -37,7 +37,8 @@ endif()
 include(cmake/dependencies.cmake)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/ops/*.cpp src/graph/*.cpp src/passes/*.cpp src/plan/*.cpp src/split/*.cpp src/runtime/*.cpp)
+  src/core/*.cpp src/ops/*.cpp src/graph/*.cpp src/gradients/*.cpp src/passes/*.cpp src/plan/*.cpp src/split/*.cpp
+  src/runtime/*.cpp)
 add_library(headrace_core STATIC ${core_sources})
 target_include_directories(headrace_core PUBLIC src)
 target_link_libraries(headrace_core PUBLIC fmt::fmt)

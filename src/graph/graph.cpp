@@ -49,12 +49,12 @@ Value Graph::add_number(DType dtype) {
 
 void Graph::add_output(Value value) { add_output(value, row_major_strides(shape(value))); }
 
-void Graph::add_output(Value value, Strides strides) {
+void Graph::add_output(Value value, Strides strides, int32_t phase) {
   if (strides.size() != shape(value).size() || !Layout{dtype(value), shape(value), strides}.is_dense()) {
     throw ShapeError(fmt::format("The strides {} are not dense for an output of shape {}.", to_string(strides),
                                  to_string(shape(value))));
   }
-  outputs_.push_back({value, std::move(strides)});
+  outputs_.push_back({value, std::move(strides), phase});
 }
 
 Graph Graph::empty_like() const {
@@ -72,7 +72,7 @@ std::string Graph::key() const {
     append_list(node.operands, key);
   }
   for (const Output& output : outputs_) {
-    key += "->" + std::to_string(output.value) + ":";
+    key += "->" + std::to_string(output.value) + "@" + std::to_string(output.phase) + ":";
     append_list(output.strides, key);
   }
   return key;

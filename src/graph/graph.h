@@ -28,6 +28,8 @@ struct Node {
 struct Output {
   Value value = kNoValue;
   Strides strides;
+  // A training graph runs in phases: the forward pass is 0, and each later one ends with a bucket of gradients.
+  int32_t phase = 0;
 };
 
 class Graph {
@@ -38,7 +40,7 @@ class Graph {
   Value add_input(Layout layout, bool stable = false);
   Value add_number(DType dtype);
   void add_output(Value value);  // Row-major.
-  void add_output(Value value, Strides strides);
+  void add_output(Value value, Strides strides, int32_t phase = 0);
 
   // The reference lasts until the next node is added.
   const Node& operator[](Value value) const { return nodes_[value]; }

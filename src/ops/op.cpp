@@ -90,6 +90,8 @@ bool is_view(const Op& op) {
 
 bool is_given(const Op& op) { return std::holds_alternative<Input>(op) || std::holds_alternative<Number>(op); }
 
+bool is_training_op(const Op& op) { return op.index() >= Op(Detach{}).index(); }
+
 std::string to_string(const Op& op) {
   TextWriter writer{std::string(name_of(op))};
   std::visit([&](const auto& it) { walk(it, writer); }, op);

@@ -6,6 +6,7 @@
 
 #include "ops/attention.h"
 #include "ops/elementwise.h"
+#include "ops/gradients.h"
 #include "ops/images.h"
 #include "ops/movement.h"
 #include "ops/norms.h"
@@ -17,11 +18,12 @@
 
 namespace headrace {
 
-// Back ends implement those from Iota on.
-using Op =
-    std::variant<Input, Number, Reshape, Permute, Slice, Broadcast, Concat, Pad, Iota, Copy, Gather, Elementwise,
-                 Linear, GroupedLinear, MatMul, Conv2d, ResizeNearest, Pool2d, GroupMoments, GroupNorm, LayerNorm,
-                 Softmax, Reduce, Attention, Conv1d, NormFactors, Lstm, ResizeLinear, CumulativeSum, Noise>;
+// Back ends implement those from Iota to Noise, and may implement those after Detach.
+using Op = std::variant<Input, Number, Reshape, Permute, Slice, Broadcast, Concat, Pad, Iota, Copy, Gather, Elementwise,
+                        Linear, GroupedLinear, MatMul, Conv2d, ResizeNearest, Pool2d, GroupMoments, GroupNorm,
+                        LayerNorm, Softmax, Reduce, Attention, Conv1d, NormFactors, Lstm, ResizeLinear, CumulativeSum,
+                        Noise, Detach, PackWeight, GroupedCast, WeightGradient, ColumnSums, GroupNormSums,
+                        GroupNormGradient, LayerNormSums, LayerNormGradient, AttentionGradient>;
 
 std::string_view name_of(const Op& op);
 TensorType infer_type(const Op& op, OperandTypes operands);
@@ -31,6 +33,8 @@ bool may_overwrite(const Op& op, size_t operand);
 bool is_view(const Op& op);
 // Input or Number: its memory is filled before the plan starts.
 bool is_given(const Op& op);
+// One of ops/gradients.h.
+bool is_training_op(const Op& op);
 
 // The name and attributes, for people.
 std::string to_string(const Op& op);

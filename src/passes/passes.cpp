@@ -20,6 +20,7 @@ void on_each_node(Rewriter& rewriter, const Capabilities& /*capabilities*/) {
 // Epilogues are fused in the order in which kernels apply them, and before fuse_elementwise, which would hide the
 // single instructions that they look for.
 constexpr std::array kPasses{
+    Pass{"expand_training_ops", rules::expand_training_ops},
     Pass{"merge_twins", rules::merge_twins},
     Pass{"drop_widening", on_each_node<rules::drop_widening>},
     Pass{"fuse_affine", on_each_node<rules::fuse_affine>},

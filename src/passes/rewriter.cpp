@@ -96,7 +96,7 @@ Graph Rewriter::finish() && {
     result.nodes_.push_back(std::move(node));
   }
   for (const Output& output : graph_.outputs())
-    result.outputs_.push_back({renamed[resolve(output.value)], output.strides});
+    result.outputs_.push_back({renamed[resolve(output.value)], output.strides, output.phase});
   return result;
 }
 

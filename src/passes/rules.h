@@ -5,6 +5,7 @@
 
 namespace headrace::rules {
 
+void expand_training_ops(Rewriter& rewriter, const Capabilities& capabilities);
 void merge_twins(Rewriter& rewriter, const Capabilities& capabilities);
 
 Value fold_pad_into_conv(Rewriter& rewriter, Value value);

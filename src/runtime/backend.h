@@ -71,6 +71,9 @@ class Recording {
 struct Capabilities {
   bool records = false;             // Backend::record works.
   int64_t max_grouped_linears = 1;  // The most parts of a GroupedLinear; 1 if the device has no use for it.
+  // Whether an op of ops/gradients.h has a kernel on operands of these types. If not, or if this is null, the op is
+  // expanded into ordinary ones.
+  bool (*has_kernel)(const Op& op, OperandTypes operands) = nullptr;
 };
 
 class Backend {

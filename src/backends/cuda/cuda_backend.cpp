@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "backends/cuda/arena.h"
+#include "backends/cuda/attention/gradient.h"
+#include "backends/cuda/gradients/gradients.h"
 #include "backends/cuda/kernel_factories.h"
 #include "backends/cuda/movement/small_upload.h"
 #include "core/capture_lock.h"
@@ -81,7 +83,12 @@ class CudaBackend final : public Backend {
     return fmt::format("{} ({})", properties.name, device_.hopper ? "sm_90a" : "sm_80");
   }
 
-  Capabilities capabilities() const override { return {.records = true, .max_grouped_linears = kMostGroupedLinears}; }
+  Capabilities capabilities() const override {
+    const auto has_kernel = [](const Op& op, OperandTypes operands) {
+      return std::visit([&](const auto& it) { return cuda::has_kernel(it, operands); }, op);
+    };
+    return {.records = true, .max_grouped_linears = kMostGroupedLinears, .has_kernel = has_kernel};
+  }
 
   std::unique_ptr<Arena> make_arena() override { return make_device_arena(context_, device_.index); }
 

@@ -29,6 +29,12 @@ std::unique_ptr<Kernel> prepare(const ResizeLinear& op, const KernelSpec& spec, 
 std::unique_ptr<Kernel> prepare(const CumulativeSum& op, const KernelSpec& spec, const DeviceInfo& device);
 std::unique_ptr<Kernel> prepare(const Noise& op, const KernelSpec& spec, const DeviceInfo& device);
 
+// The overloads in attention/gradient.h and gradients/gradients.h say which ops of training have a kernel.
+template <class T>
+bool has_kernel(const T& /*op*/, OperandTypes /*operands*/) {
+  return false;
+}
+
 // Where a gather reports an index outside its table: host memory that the device can write.
 struct IndexFault {
   int64_t index = 0;

@@ -5,6 +5,8 @@
 #include <numeric>
 
 #include "core/error.h"
+#include "gradients/expand.h"
+#include "passes/rewriter.h"
 #include "support/reference_ops.h"
 
 namespace headrace::testing {
@@ -89,6 +91,20 @@ void compute(const ResizeNearest& op, HostOperands operands, HostTensor& y) {
   }
 }
 
+// An op of training means what its expansion computes. gradient_test.cpp holds those against difference quotients.
+HostTensor evaluate_expansion(const Op& op, HostOperands operands) {
+  Graph graph;
+  std::vector<Value> values;
+  std::vector<HostTensor> inputs;
+  for (const HostTensor* operand : operands) {
+    values.push_back(operand == nullptr ? kNoValue : graph.add_input(Layout::row_major(operand->type)));
+    if (operand != nullptr) inputs.push_back(*operand);
+  }
+  graph.add_output(gradients::expand(graph, graph.add(op, values)));
+  // Without the node of the op itself, which nothing reads.
+  return evaluate(Rewriter(std::move(graph)).finish(), inputs)[0];
+}
+
 }  // namespace
 
 double element_or(HostOperands operands, size_t operand, int64_t index, double otherwise) {
@@ -100,7 +116,15 @@ HostTensor evaluate(const Op& op, HostOperands operands) {
   for (const HostTensor* operand : operands) types.push_back(operand != nullptr ? &operand->type : nullptr);
   HostTensor y{infer_type(op, types)};
   y.values.resize(y.type.elements());
-  std::visit([&](const auto& concrete) { compute(concrete, operands, y); }, op);
+  std::visit(
+      [&](const auto& concrete) {
+        if constexpr (requires { compute(concrete, operands, y); }) {
+          compute(concrete, operands, y);
+        } else {
+          y = evaluate_expansion(op, operands);
+        }
+      },
+      op);
   return y;
 }
 

@@ -1,0 +1,2 @@
+// The kernels of AttentionGradient.
+#pragma once

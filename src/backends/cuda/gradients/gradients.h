@@ -1,0 +1,2 @@
+// The kernels of training, other than attention.
+#pragma once

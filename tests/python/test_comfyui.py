@@ -10,19 +10,28 @@ import pytest
 import torch
 
 from changes import differ
-from comfyui_server import PACK, Node, Server
+from headrace.bench.comfyui import rows
+from headrace.bench.comfyui.server import Node, Server, headraces_pack
 from helpers import assert_close
 
 needs_comfyui = pytest.mark.skipif("HEADRACE_COMFYUI" not in os.environ, reason="HEADRACE_COMFYUI names no checkout")
 
 FLOAT32 = ["--force-fp32", "--fp32-vae"]
+PACK = headraces_pack()
+
+
+def start(folder, flags, environment=None):
+    packs = {"bench": pathlib.Path(__file__).parent / "comfyui_fixtures"}
+    if animatediff := os.environ.get("HEADRACE_ANIMATEDIFF"):
+        packs["animatediff"] = animatediff
+    return Server(folder, flags, environment, packs)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def server(request, tmp_path_factory):
     """With default flags but for the dtype, and with models kept between workflows."""
     flags = [*FLOAT32, "--cache-lru", "200", *(["--cpu"] if request.param == "cpu" else [])]
-    with Server(tmp_path_factory.mktemp("comfyui"), flags) as server:
+    with start(tmp_path_factory.mktemp("comfyui"), flags) as server:
         yield server
 
 
@@ -225,12 +234,12 @@ def test_budget_splits_a_decode_and_nonsense_is_named(server):
 @needs_comfyui
 def test_cancel_then_report_then_unload(server):
     model = load(server, "sd15")
-    start = len(server.log)
+    offset = len(server.log)
     prompt_id = server.submit(Node("Keep", value=sample(fast_model(model), steps=10_000), name="never"))
-    server.wait_for(lambda: re.search(r"[1-9]\d*/10000", server.log[start:]))
+    server.wait_for(lambda: re.search(r"[1-9]\d*/10000", server.log[offset:]))
     server.ask("interrupt", {})
     assert "execution_interrupted" in json.dumps(server.outcome(prompt_id)["status"])
-    assert "10000/10000" not in server.log[start:]
+    assert "10000/10000" not in server.log[offset:]
     compare(server, lambda node: sample(node(model), seed=3))
     assert "native ops" in server.text_of(Node("HeadraceReport", after=sample(fast_model(model), seed=3)))
 
@@ -260,9 +269,24 @@ def test_example_workflows_fit_comfyuis_nodes(server, path):
 
 
 @needs_comfyui
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "flags",
+    ["", "--bf16-unet", "--fp8_e4m3fn-unet", "--fp8_e5m2-unet", "--disable-dynamic-vram --novram", "--cuda-malloc"],
+    ids=lambda flags: flags.rpartition("--")[2] or "default",
+)
+def test_half_precision_is_as_exact_as_plain(flags, tmp_path):
+    with start(tmp_path, ["--cache-lru", "50", *flags.split()]) as server:
+        for sampling in (rows.Sampling("sd15", 768, (2, 4, 32, 24)), rows.Sampling("sdxl", 2048, (1, 4, 32, 24))):
+            errors = rows.errors(server, sampling)
+            assert 0 < errors["headrace_error"] <= 1.5 * errors["plain_error"]
+        assert ("DynamicVRAM support detected" in server.log) == ("--novram" not in flags)
+
+
+@needs_comfyui
 def test_spilling_turned_on_at_start_up(device, tmp_path):
     flags = [*FLOAT32, *(["--cpu"] if device == "cpu" else [])]
-    with Server(tmp_path, flags, {"HEADRACE_SPILL": "1GiB"}) as server:
+    with start(tmp_path, flags, {"HEADRACE_SPILL": "1GiB"}) as server:
         compare(server, lambda node: sample(node(load(server, "sd15"))))
         assert "spilling to host memory is on" in server.log
         assert "DynamicVRAM support detected" not in server.log
@@ -273,7 +297,7 @@ def test_workflows_run_plain_where_headrace_cannot_be_imported(tmp_path):
     (broken := tmp_path / "broken").mkdir()
     (broken / "headrace.py").write_text("raise ImportError('built for another Python')")
     paths = os.pathsep.join([str(broken), os.environ.get("PYTHONPATH", "")])
-    with Server(tmp_path, ["--cpu"], {"PYTHONPATH": paths}) as server:
+    with start(tmp_path, ["--cpu"], {"PYTHONPATH": paths}) as server:
         text = server.text_of(Node("HeadraceReport", after=sample(fast_model(load(server, "sd15")))))
         assert "built for another Python" in text
         assert server.log.count("Install it into ComfyUI's own Python") == 2  # At start-up, and in this report.

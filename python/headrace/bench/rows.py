@@ -44,6 +44,8 @@ class Row:
     device: Literal["cuda", "cpu"]
     experiments: tuple[Experiment, ...]
     targets: tuple[Target, ...]
+    needs: str = ""
+    """An environment variable that names an outside program. Without it the row is skipped."""
 
 
 _SIDES = ("plain", "headrace")

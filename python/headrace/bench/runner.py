@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
 
 import torch
 
@@ -27,7 +26,8 @@ _CPU_THREADS = 2
 class Figure:
     title: str
     reach: str
-    verdict: Literal["met", "missed", "failed", "skipped: no GPU"]
+    verdict: str
+    """One of "met", "missed", "failed", or "skipped:" and why."""
     value: float | None = None
     measured: str = "-"
     sides: str = "-"
@@ -46,8 +46,12 @@ class Outcome:
         return f"{self.row}, {self.seconds:.0f} s: {self.error or '; '.join(figures)}"
 
 
-def _can_run(row: Row) -> bool:
+def _has_device(row: Row) -> bool:
     return row.device == "cpu" or torch.cuda.is_available()
+
+
+def _can_run(row: Row) -> bool:
+    return _has_device(row) and (not row.needs or row.needs in os.environ)
 
 
 def select(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
@@ -56,7 +60,7 @@ def select(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
     if unknown := [name for name in names if name not in known]:
         raise Error(f"there is no row called {unknown[0]}; choose from {', '.join(known)}")
     named = [row for row in rows if row.name in names or row.device in names]
-    if not all(map(_can_run, named)):
+    if not all(map(_has_device, named)):
         raise Error("these rows need an NVIDIA GPU, and PyTorch sees none; `headrace bench cpu` needs no GPU")
     return named or list(rows)
 
@@ -86,14 +90,15 @@ def _conduct(experiment: Experiment, device: str) -> Measurements:
 
 def _figure(target: Target, measurements: Measurements) -> Figure:
     value = target.value(measurements)
-    verdict: Literal["met", "missed"] = "met" if target.is_met(value) else "missed"
+    verdict = "met" if target.is_met(value) else "missed"
     sides = target.sides.format_map(measurements)
     return Figure(target.title, target.reach, verdict, value, f"{value:.2f}{target.unit}", sides)
 
 
 def _run_row(row: Row, processes: Sequence[ProcessPoolExecutor]) -> Outcome:
     if not _can_run(row):
-        return Outcome(row.name, [Figure(target.title, target.reach, "skipped: no GPU") for target in row.targets], {})
+        verdict = f"skipped: no {row.needs if _has_device(row) else 'GPU'}"
+        return Outcome(row.name, [Figure(target.title, target.reach, verdict) for target in row.targets], {})
     start = time.monotonic()
     measurements: Measurements = {}
     try:

@@ -1,49 +1,24 @@
 """Model files that ComfyUI's loaders recognise, as small as that allows, with seeded weights."""
 
 import functools
-import pathlib
 import sys
-import zlib
-from unittest import mock
 
-import comfy.memory_management
 import comfy.ops
-import folder_paths
-import safetensors.torch
 import torch
 from comfy.cldm.cldm import ControlNet
 from comfy.ldm.models.autoencoder import AutoencoderKL
-from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy.ldm.wan import model, vae, vae2_2
+
+from .files import FILES, SDXL, unet
 
 # The loader takes this VAE's widths, which make 700 million weights, from no file.
 _FULL_SIZE_VAE = vae2_2.WanVAE
 vae2_2.WanVAE = lambda **settings: _FULL_SIZE_VAE(**settings | {"dim": 8, "dec_dim": 8})
 
 
-def unet(multipliers, blocks, depths, kind=UNetModel, **settings):
-    settings = {"context_dim": 768, "num_heads": 8, "transformer_depth_middle": -1} | settings
-    if kind is UNetModel:
-        settings["out_channels"] = 4
-    return kind(
-        image_size=32,
-        in_channels=4,
-        model_channels=320,
-        channel_mult=multipliers,
-        num_res_blocks=[blocks] * len(depths),
-        transformer_depth=[depth for depth in depths for _ in range(blocks)],
-        transformer_depth_output=[depth for depth in depths for _ in range(blocks + 1)],
-        use_spatial_transformer=True,
-        legacy=False,
-        operations=comfy.ops.disable_weight_init,
-        **settings,
-    )
-
-
 def sdxl():
     """Of the depths that ComfyUI takes for a kind of SDXL, Segmind Vega's are the least."""
-    settings = {"context_dim": 2048, "num_classes": "sequential", "adm_in_channels": 2816}
-    return unet([1, 1, 1], 2, [0, 1, 2], use_linear_in_transformer=True, **settings)
+    return unet([1, 1, 1], 2, [0, 1, 2], **SDXL)
 
 
 def image_vae():
@@ -78,7 +53,7 @@ def lora():
 
 
 _VIDEO = {"temperal_downsample": [False, True, True]}
-FILES = {
+FILES |= {
     "sd15.safetensors": ("diffusion_models", lambda: unet([1, 2], 1, [1, 0])),
     "other.safetensors": ("diffusion_models", lambda: unet([1, 2], 1, [1, 0])),
     "sd15_full_width.safetensors": ("diffusion_models", lambda: unet([1, 2, 4, 4], 2, [1, 0, 0, 0])),
@@ -92,22 +67,3 @@ FILES = {
     "wan22_vae.safetensors": ("vae", lambda: vae2_2.WanVAE(z_dim=48, **_VIDEO)),
     "motion.safetensors": ("animatediff_models", motion_module),
 }
-
-
-def write(name):
-    folder, make = FILES[name]
-    # Under dynamic VRAM, layers would get their weights only from a file.
-    with torch.device("meta"), mock.patch.object(comfy.memory_management, "aimdo_enabled", False):
-        shapes = make()
-    generator, weights = torch.Generator().manual_seed(zlib.crc32(name.encode())), {}
-    # Drawing every weight would take longer than the tests. The length is a prime.
-    pool = torch.randn(1_000_003, generator=generator)
-    for key, tensor in (shapes if isinstance(shapes, dict) else shapes.state_dict()).items():
-        start = int(torch.randint(len(pool), (), generator=generator))
-        is_gain = key.endswith("gamma") or (tensor.dim() == 1 and key.endswith("weight"))
-        deviation = 0.05 if is_gain or tensor.dim() == 1 else 0.5 * tensor[0].numel() ** -0.5
-        values = (pool.roll(start)[: tensor.numel()] * deviation + is_gain).half()
-        weights[key] = values.repeat(-(-tensor.numel() // len(values)))[: tensor.numel()].view(tensor.shape)
-    path = pathlib.Path(folder_paths.get_folder_paths(folder)[0], name)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    safetensors.torch.save_file(weights, path)

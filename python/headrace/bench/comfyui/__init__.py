@@ -1,0 +1,1 @@
+"""The sampling rate inside a real ComfyUI."""

@@ -12,6 +12,8 @@ constexpr int64_t kLeastResidentSlabBytes = 64;
 constexpr int64_t kLeastStreamedSlabBytes = 256;
 // Past this a second launch costs less than narrow slabs do, even when a cluster of blocks shares each.
 constexpr size_t kLargestResidentTileBytes = 16 << 10;
+// The same for moments alone, which need no second pass over the tile.
+constexpr size_t kLargestMeasuredTileBytes = 96 << 10;
 constexpr int64_t kStreamedBlocksOnSm = 2;
 
 bool vectors_touch_two_groups_at_most(int64_t group_channels, int64_t lanes) {
@@ -39,11 +41,11 @@ GroupNormTiling cut_chunks(GroupNormTiling tiling, int64_t chunks) {
   return tiling;
 }
 
-std::optional<GroupNormTiling> resident_tiling(const NormProblem& problem, DType dtype) {
+std::optional<GroupNormTiling> whole_slabs(const NormProblem& problem, DType dtype, size_t largest_tile_bytes) {
   const auto slabs = cut_slabs(problem, dtype, kVectorBytes / size_bytes(dtype), kLeastResidentSlabBytes);
   if (!slabs) return std::nullopt;
   const GroupNormTiling tiling = cut_chunks(*slabs, 1);
-  return tiling.tile_bytes() <= kLargestResidentTileBytes ? std::optional(tiling) : std::nullopt;
+  return tiling.tile_bytes() <= largest_tile_bytes ? std::optional(tiling) : std::nullopt;
 }
 
 std::optional<GroupNormTiling> streamed_tiling(const NormProblem& problem, DType dtype, int64_t lanes,
@@ -70,8 +72,12 @@ std::unique_ptr<Kernel> choose_kernel(const NormProblem& problem, DType dtype, b
   const int64_t lanes = kVectorBytes / size_bytes(dtype);
   const bool vectors = vector_rows && vectors_touch_two_groups_at_most(problem.group_channels, lanes);
   const bool may_reside = vectors && problem.work == NormWork::kWhole;
-  if (const auto tiling = may_reside ? resident_tiling(problem, dtype) : std::nullopt) {
+  if (const auto tiling = may_reside ? whole_slabs(problem, dtype, kLargestResidentTileBytes) : std::nullopt) {
     return prepare_resident_group_norm(dtype, *tiling);
+  }
+  const bool measures = vectors && problem.work == NormWork::kMeasure;
+  if (const auto tiling = measures ? whole_slabs(problem, dtype, kLargestMeasuredTileBytes) : std::nullopt) {
+    return prepare_streamed_group_norm(dtype, vectors, *tiling);
   }
   if (const auto tiling = streamed_tiling(problem, dtype, vectors ? lanes : 1, device)) {
     return prepare_streamed_group_norm(dtype, vectors, *tiling);

@@ -27,6 +27,10 @@ __device__ __forceinline__ void stream_vectors(const T* from, int64_t stride, in
   }
 }
 
+constexpr bool measures_in_one_launch(const GroupNormTiling& tiling) {
+  return tiling.problem.work == NormWork::kMeasure && tiling.chunks == 1;
+}
+
 // Scratch is [image][group][chunk].
 template <class Pointer>
 __device__ Pointer chunks_of(Pointer scratch, const GroupNormTiling& tiling, int64_t slab, int group) {
@@ -46,7 +50,13 @@ __global__ void __launch_bounds__(kMostTileThreads, 2)
   __shared__ TileMoments tile;
   tile.put(tiling, strip, sums);
   tile.merge<kLanes>(tiling, [&](int group, const Moments& moments) {
-    if (threadIdx.x % kWarpSize == 0) chunks_of(scratch, tiling, strip.slab, group)[strip.chunk] = moments;
+    if (threadIdx.x % kWarpSize != 0) return;
+    if (measures_in_one_launch(tiling)) {
+      tiling.problem.moments.store(reinterpret_cast<float*>(tensors.result), strip.slab / tiling.slabs,
+                                   strip.slab % tiling.slabs * tiling.slab_groups + group, moments);
+    } else {
+      chunks_of(scratch, tiling, strip.slab, group)[strip.chunk] = moments;
+    }
   });
 }
 
@@ -101,6 +111,7 @@ std::unique_ptr<Kernel> bind(std::string_view name, const GroupNormTiling& tilin
     if (work == NormWork::kNormalise) return launch_tiles(normalise_tiles<T, kLanes, true>);
     launch_tiles(measure_tiles<T, kLanes>);
     if (work == NormWork::kWhole) return launch_tiles(normalise_tiles<T, kLanes, false>);
+    if (measures_in_one_launch(tiling)) return;
     launch_kernel(merge_tiles, dim3(static_cast<unsigned>(tiling.problem.images * tiling.problem.groups)),
                   dim3(kWarpSize), 0, stream_of(launch.queue), tiling, static_cast<const Moments*>(scratch),
                   static_cast<float*>(launch.result));

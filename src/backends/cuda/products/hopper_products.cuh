@@ -15,11 +15,11 @@ constexpr int kProducerRegisters = 40;
 constexpr int kConsumerRegisters = 232;
 constexpr int kHopperSharedBytes = 227 * 1024;
 
-// A cursor into as many stages as fit in shared memory. The producer and each consumer move their own.
-template <int kStageBytes>
+// A cursor into as many stages as fit in kRoomBytes of shared memory. The producer and each consumer move their own.
+template <int kStageBytes, int kRoomBytes = kHopperSharedBytes>
 class StageRing {
  public:
-  static constexpr int kStages = (kHopperSharedBytes - kTileAlignmentBytes) / (kStageBytes + 2 * Barrier::kBytes);
+  static constexpr int kStages = (kRoomBytes - kTileAlignmentBytes) / (kStageBytes + 2 * Barrier::kBytes);
   static constexpr int kSharedBytes = kTileAlignmentBytes + kStages * (kStageBytes + 2 * Barrier::kBytes);
 
   __device__ __forceinline__ explicit StageRing(const void* shared)

@@ -31,5 +31,6 @@ void bind_snapshot(nb::module_& module);
 void bind_speech(nb::module_& module);
 void bind_give_back(nb::module_& module);
 void bind_spill(nb::module_& module);
+void bind_training(nb::module_& module);
 
 }  // namespace headrace

@@ -105,6 +105,10 @@ void bind_layers(nb::class_<Graph>& graph) {
              return build::layer_norm(self, x, kNoValue, kNoValue, 1,
                                       {.epsilon = epsilon, .centered = false, .unit_length = true});
            })
+      .def("attention_gradient",
+           [](Graph& self, std::vector<Value> operands, float scale, bool causal) {
+             return self.add(AttentionGradient{.scale = scale, .causal = causal}, std::move(operands));
+           })
       .def("attention", [](Graph& self, Value query, Value key, Value value, Value mask, float scale, bool causal) {
         return build::attention(self, query, key, value, mask, {.scale = scale, .causal = causal});
       });
@@ -156,6 +160,7 @@ void bind_graph(nb::module_& module) {
       .def("pad", [](Graph& self, Value x, const Shape& before,
                      const Shape& after) { return self.add(Pad{.before = before, .after = after}, {x}); })
       .def("copy", [](Graph& self, Value x) { return self.add(Copy{}, {x}); })
+      .def("detach", [](Graph& self, Value x) { return self.add(Detach{}, {x}); })
       .def("reshape", build::reshape)
       .def("permute", build::permute)
       .def("slice", build::slice)

@@ -11,12 +11,11 @@
 
 #include "backends/registry.h"
 #include "bindings.h"
+#include "call.h"
 #include "runtime/fitting.h"
 
 namespace headrace {
 namespace {
-
-using Addresses = std::vector<uintptr_t>;
 
 // A context variable that may hold a host's function, which raises to cancel a run. It lives as long as the process.
 PyObject* cancel_check() {
@@ -37,24 +36,6 @@ std::function<void()> signal_poll() {
     next = Clock::now() + kInterval;
   };
 }
-
-std::vector<void*> to_pointers(const Addresses& addresses) {
-  std::vector<void*> pointers;
-  pointers.reserve(addresses.size());
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): PyTorch hands addresses over as integers.
-  for (const uintptr_t address : addresses) pointers.push_back(reinterpret_cast<void*>(address));
-  return pointers;
-}
-
-struct Call {
-  std::vector<void*> inputs, outputs;
-  std::vector<Scalar> numbers;
-  uintptr_t stream;
-
-  Call(const Addresses& inputs, const Addresses& outputs, std::vector<Scalar> numbers, uintptr_t stream)
-      : inputs(to_pointers(inputs)), outputs(to_pointers(outputs)), numbers(std::move(numbers)), stream(stream) {}
-  RunArguments arguments() const { return {inputs, outputs, numbers, {stream}, signal_poll()}; }
-};
 
 struct PythonExecutable {
   std::unique_ptr<Executable> executable;
@@ -114,11 +95,7 @@ void bind_runtime(nb::module_& module) {
           [](PythonExecutable& self, const Addresses& inputs, const Addresses& outputs, std::vector<Scalar> numbers,
              uintptr_t stream, int repeats) {
             const Call call(inputs, outputs, std::move(numbers), stream);
-            std::vector<std::tuple<std::string, std::string, double>> rows;
-            for (const StepTime& time : self.executable->profile(call.arguments(), repeats)) {
-              rows.emplace_back(time.kernel, time.operands, time.seconds);
-            }
-            return rows;
+            return to_rows(self.executable->profile(call.arguments(), repeats));
           },
           WithoutGil());
 }

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from headrace.comparison import Comparison, check
     from headrace.model import Model
     from headrace.reporting import Report
+    from headrace.standalone_attention import attention
     from headrace.voice import Voice
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "UsageError",
     "Voice",
     "accelerate",
+    "attention",
     "check",
     "refresh",
     "report",
@@ -47,6 +49,7 @@ _MODULE_OF = {
     "refresh": "api",
     "report": "api",
     "restore": "api",
+    "attention": "standalone_attention",
     "Comparison": "comparison",
     "check": "comparison",
     "Report": "reporting",

@@ -11,6 +11,7 @@ from headrace.attachment import Attachment, attachment_of
 from headrace.budget import WHAT_IS_FREE, Budget
 from headrace.capture.recorder import ORDINARY_TYPES
 from headrace.errors import UsageError
+from headrace.gradients.timeline import TIMELINE
 from headrace.programs import Policy
 from headrace.reporting import Report
 from headrace.runner import Runner
@@ -110,6 +111,7 @@ def report(target: object, /) -> Report:
     for runner in runners.values():
         if runner.tenancy:
             runner.tenancy.describe_in(runner.report)
+    TIMELINE.settle()
     total = Report.total(reports)
     if spill.is_enabled():
         total.spilled_bytes = sum(spill.status(index).peak_spilled_bytes for index in range(torch.cuda.device_count()))

@@ -5,22 +5,22 @@ import math
 import threading
 import warnings
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar, cast
 
 import torch
 
 from headrace import _core, devices, spill
 from headrace.budget import Tenancy
+from headrace.capture.lazy import TensorSpec
 from headrace.errors import HeadraceWarning
+from headrace.gradients.program import TrainingProgram, Wish
 from headrace.plans import Plan
 from headrace.reporting import Report
 
 # A model with fallbacks needs a plan for each native region, so the bound is on their kernels: some 60 SDXL sizes.
 MAX_CACHED_KERNELS = 60_000
-
-TensorSpec = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
-"""Shape, strides and dtype."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,9 @@ class Program:
         self._report.notes[note] += 1
 
 
+_Kind = TypeVar("_Kind", Program, TrainingProgram)
+
+
 def _all_finite(tensors: Sequence[torch.Tensor]) -> bool:
     # A sum needs no memory, and float32 cannot overflow on float16 terms.
     return all(bool(tensor.sum(dtype=torch.float32).isfinite()) for tensor in tensors if tensor.is_floating_point())
@@ -105,15 +108,21 @@ class Programs:
         _core.give_back_to_torch(self.engine_device, device.index if device.type == "cuda" else -1, spill.is_enabled())
         self.policy = policy
         self.report = report
-        self._programs: OrderedDict[bytes, Program] = OrderedDict()
+        self._programs: OrderedDict[object, Program | TrainingProgram] = OrderedDict()
         self._kernel_count = 0
         self._lock = threading.Lock()
 
     def get(self, graph: _core.Graph, outputs: Sequence[TensorSpec], reads_float16: bool) -> Program:
-        key = graph.key()
+        guarded = self.policy.guards_overflow and reads_float16
+        return self._find(graph.key(), lambda: Program(self, graph, outputs, guarded))
+
+    def get_for_training(self, graph: _core.Graph, outputs: Sequence[TensorSpec], wish: Wish) -> TrainingProgram:
+        return self._find((graph.key(), wish), lambda: TrainingProgram(graph, outputs, wish, self.device, self.report))
+
+    def _find(self, key: object, make: Callable[[], _Kind]) -> _Kind:
         with self._lock:
             if key not in self._programs:
-                program = Program(self, graph, outputs, guarded=self.policy.guards_overflow and reads_float16)
+                program = make()
                 # A program that is fitted to memory has its kernels only once it has run.
                 for recent in (*itertools.islice(reversed(self._programs.values()), 1), program):
                     self._kernel_count += recent.kernels.total() - recent.counted_kernels
@@ -123,7 +132,7 @@ class Programs:
                 while self._kernel_count > MAX_CACHED_KERNELS and len(self._programs) > 1:
                     self._kernel_count -= self._programs.popitem(last=False)[1].counted_kernels
             self._programs.move_to_end(key)
-            return self._programs[key]
+            return cast(_Kind, self._programs[key])
 
     def release(self) -> None:
         """Gives back the working memory, and keeps the plans."""

@@ -8,7 +8,14 @@ from headrace.sizes import format_bytes
 
 _COUNTS = ("calls", "captures", "replays", "plans", "native_ops", "plain_calls")
 _WEIGHTS = ("device_weight_bytes", "host_weight_bytes", "pinned_bytes", "streamed_bytes")
-_PEAKS = ("peak_bytes", "host_activation_bytes", "spilled_bytes")
+_PEAKS = (
+    "peak_bytes",
+    "host_activation_bytes",
+    "spilled_bytes",
+    "recomputed_stretches",
+    "inside_seconds",
+    "outside_seconds",
+)
 _TABLES = ("fallback_ops", "kernels", "notes")
 
 
@@ -50,6 +57,14 @@ class Report:
     """The most host memory that one plan held for them."""
     spilled_bytes: int = 0
     """With the spilling allocator on, the most that the whole process's tensors have taken of the host."""
+    backward_passes: int = 0
+    """Of native regions."""
+    recomputed_stretches: int = 0
+    """The most stretches of one forward pass that its backward pass computes again, to save memory."""
+    inside_seconds: float = 0.0
+    """Since the first backward pass, the device's time in the calls and backward passes of every accelerated model."""
+    outside_seconds: float = 0.0
+    """And between them: data, loss, optimizer and plain models."""
     fallback_ops: Counter[str] = field(default_factory=Counter)
     """Functions that PyTorch ran between native regions, and how often."""
     kernels: Counter[str] = field(default_factory=Counter)
@@ -63,7 +78,15 @@ class Report:
     def total(cls, models: Mapping[str, "Report"]) -> "Report":
         total = cls()
         for part in models.values():
-            for name in (*_COUNTS, *_TABLES, *_WEIGHTS, "graph_launches", "split_ops", "offloaded_bytes"):
+            for name in (
+                *_COUNTS,
+                *_TABLES,
+                *_WEIGHTS,
+                "graph_launches",
+                "split_ops",
+                "offloaded_bytes",
+                "backward_passes",
+            ):
                 setattr(total, name, getattr(total, name) + getattr(part, name))
             for name in _PEAKS:
                 setattr(total, name, max(getattr(total, name), getattr(part, name)))
@@ -92,8 +115,14 @@ class Report:
             if part.offloaded_bytes:
                 written, held = format_bytes(part.offloaded_bytes), format_bytes(part.host_activation_bytes)
                 lines.append(f"{name}: {written} of activations were kept on the host, at most {held} at a time")
+            if part.backward_passes:
+                again = f", computing {part.recomputed_stretches} stretches again" if part.recomputed_stretches else ""
+                lines.append(f"{name}: {part.backward_passes} backward passes{again}")
             lines += [f"{name}: {op} ran in PyTorch ({count}x)" for op, count in part.fallback_ops.most_common()]
             lines += [f"{name}: {note} ({count}x)" for note, count in part.notes.most_common()]
+        if seconds := self.inside_seconds + self.outside_seconds:
+            outside = f"{self.outside_seconds:.1f} s ({self.outside_seconds / seconds:.0%})"
+            lines.append(f"Training has spent {self.inside_seconds:.1f} s in Headrace and {outside} outside it")
         if self.spilled_bytes:
             lines.append(f"PyTorch's tensors have spilled to the host, at most {format_bytes(self.spilled_bytes)}")
         return "\n".join(lines)

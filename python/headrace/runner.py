@@ -15,6 +15,7 @@ from headrace.capture.recorder import DRAWS_RANDOM_NUMBERS, Recorder
 from headrace.capture.tape import StaleTapeError, Tape
 from headrace.capture.tracer import CannotTraceError, Tracer, is_tracing, reason_to_stand_aside
 from headrace.errors import DeviceError, Error, HeadraceWarning
+from headrace.gradients.timeline import TIMELINE
 from headrace.hosts import home_device
 from headrace.programs import Policy, Programs
 from headrace.reporting import Report
@@ -76,16 +77,24 @@ class Runner:
         programs = self.programs_on(self._device_for(call))
         if isinstance(programs, str):
             return self._run_plain(programs, function, args, kwargs, warn=False)
+        with TIMELINE.inside(programs.device):
+            return self._run(programs, call, method, function, args, kwargs)
 
+    def _run(
+        self,
+        programs: Programs,
+        call: Snapshot,
+        method: str,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> Any:
         guess = self._shelf.guess(call)
         state = fingerprint.snapshot_model(self._model)
         if guess is not None and guess.holds_for(state, call):
             self.tally.replay(guess.tape)
             return guess.result
         del guess
-        if torch.is_grad_enabled() and (state.needs_grad or call.needs_grad):
-            return self._run_plain("it needs gradients (call it under torch.no_grad())", function, args, kwargs)
-
         tape = self._shelf.find(state.digest, call)
         if self.tenancy and self.tenancy.follow(state, programs.device, is_new=tape is None):
             state = fingerprint.snapshot_model(self._model)

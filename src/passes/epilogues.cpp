@@ -127,6 +127,14 @@ Value fuse_activation(Rewriter& rewriter, Value value) {
   return kNoValue;
 }
 
+// The one epilogue that has a gradient rule.
+Value fuse_group_norm_activation(Rewriter& rewriter, Value value) {
+  const Graph& graph = rewriter.graph();
+  const bool follows_norm = activation_at(graph, value) != Activation::kNone &&
+                            graph[ViewChain(graph, graph[value].operands[0]).source].as<GroupNorm>() != nullptr;
+  return follows_norm ? fuse_activation(rewriter, value) : kNoValue;
+}
+
 // conv(x) + one number for each sample and channel, such as a time embedding -> conv with a shift
 Value fuse_shift(Rewriter& rewriter, Value value) {
   Graph& graph = rewriter.graph();
@@ -146,12 +154,13 @@ Value fuse_shift(Rewriter& rewriter, Value value) {
   });
 }
 
-// (convolution or product) + r -> the same with a residual. Convolutions go first: a residual block's shortcut is a
-// product, which can then run early and let the block's input be overwritten.
+// (convolution, product or a norm's gradient) + r -> the same with a residual. Convolutions go first: a residual
+// block's shortcut is a product, which can then run early and let the block's input be overwritten.
 Value fuse_residual(Rewriter& rewriter, Value value) {
   if (sole_opcode(rewriter.graph(), value) != Opcode::kAdd) return kNoValue;
-  for (const auto fuse : {&fuse_residual_into<Conv2d>, &fuse_residual_into<Conv1d>,
-                          &fuse_residual_into<Conv1d, Conv1d::kAddend>, &fuse_residual_into<Linear>}) {
+  for (const auto fuse :
+       {&fuse_residual_into<Conv2d>, &fuse_residual_into<Conv1d>, &fuse_residual_into<Conv1d, Conv1d::kAddend>,
+        &fuse_residual_into<Linear>, &fuse_residual_into<GroupNormGradient>, &fuse_residual_into<LayerNormGradient>}) {
     if (const Value fused = fuse(rewriter, value); fused != kNoValue) return fused;
   }
   return kNoValue;

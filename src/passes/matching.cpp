@@ -18,4 +18,23 @@ std::optional<float> constant_at(const Graph& graph, Value value) {
   return graph[value].as<Elementwise>()->program[0].constant;
 }
 
+Value cast_source(const Graph& graph, Value value) {
+  const auto* op = graph[value].as<Elementwise>();
+  return op != nullptr && op->program.empty() && graph[value].operands.size() == 1 ? graph[value].operands[0]
+                                                                                   : kNoValue;
+}
+
+Value before_widening(Graph& graph, Value value, DType dtype) {
+  const ViewChain chain(graph, value);
+  const Value narrow = cast_source(graph, chain.source);
+  return narrow != kNoValue && graph.dtype(narrow) == dtype ? chain.forward(graph, narrow) : kNoValue;
+}
+
+bool has_kernel(const Graph& graph, const Op& op, const std::vector<Value>& operands,
+                const Capabilities& capabilities) {
+  std::vector<const TensorType*> types;
+  for (const Value operand : operands) types.push_back(operand == kNoValue ? nullptr : &graph.type(operand));
+  return capabilities.has_kernel != nullptr && capabilities.has_kernel(op, types);
+}
+
 }  // namespace headrace::rules

@@ -3,6 +3,7 @@
 
 #include "graph/view_chain.h"
 #include "passes/rewriter.h"
+#include "runtime/backend.h"
 
 namespace headrace::rules {
 
@@ -10,6 +11,12 @@ namespace headrace::rules {
 std::optional<Opcode> sole_opcode(const Graph& graph, Value value);
 // The number that fills a float32 constant, or any view of one.
 std::optional<float> constant_at(const Graph& graph, Value value);
+// The operand of a node that only changes its dtype.
+Value cast_source(const Graph& graph, Value value);
+// `value`, before it was widened from `dtype`.
+Value before_widening(Graph& graph, Value value, DType dtype);
+// For an op of training.
+bool has_kernel(const Graph& graph, const Op& op, const std::vector<Value>& operands, const Capabilities& capabilities);
 
 // Nothing else reads the chain's source or its views, so the unfused result is not needed.
 inline bool is_private(const Rewriter& rewriter, const ViewChain& chain, int32_t readers_of_value = 1) {

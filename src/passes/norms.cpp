@@ -8,20 +8,6 @@
 namespace headrace::rules {
 namespace {
 
-// The operand of a node that only changes its dtype.
-Value cast_source(const Graph& graph, Value value) {
-  const auto* op = graph[value].as<Elementwise>();
-  return op != nullptr && op->program.empty() && graph[value].operands.size() == 1 ? graph[value].operands[0]
-                                                                                   : kNoValue;
-}
-
-// `value`, before it was widened from `dtype`.
-Value before_widening(Graph& graph, Value value, DType dtype) {
-  const ViewChain chain(graph, value);
-  const Value narrow = cast_source(graph, chain.source);
-  return narrow != kNoValue && graph.dtype(narrow) == dtype ? chain.forward(graph, narrow) : kNoValue;
-}
-
 // `value`, before it was rounded from float32.
 Value before_rounding(const Graph& graph, Value value) {
   const Value wide = cast_source(graph, value);

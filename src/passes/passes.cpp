@@ -40,18 +40,57 @@ constexpr std::array kPasses{
     Pass{"inline_constants", on_each_node<rules::inline_constants>},
 };
 
-}  // namespace
+// A norm is narrowed before its activation is fused on the CPU, and after it on CUDA, where autocast widens that too.
+constexpr std::array kBeforeDifferentiating{
+    Pass{"drop_round_trip", on_each_node<rules::drop_round_trip>},
+    Pass{"merge_twins", rules::merge_twins},
+    Pass{"drop_widening", on_each_node<rules::drop_widening>},
+    Pass{"narrow_norm", on_each_node<rules::narrow_norm>},
+    Pass{"fuse_group_norm_activation", on_each_node<rules::fuse_group_norm_activation>},
+    Pass{"narrow_norm", on_each_node<rules::narrow_norm>},
+    Pass{"fold_pad_into_conv", on_each_node<rules::fold_pad_into_conv>},
+    Pass{"pointwise_conv_to_linear", on_each_node<rules::pointwise_conv_to_linear>},
+};
 
-Graph run_passes(Graph graph, const Capabilities& capabilities, std::span<const std::string_view> skipped) {
-  Rewriter rewriter(std::move(graph));
-  for (const Pass& pass : kPasses) {
+constexpr std::array kAfterDifferentiating{
+    Pass{"pack_conv_weights", rules::pack_conv_weights},
+    Pass{"group_casts", rules::group_casts},
+};
+
+void run(std::span<const Pass> passes, Rewriter& rewriter, const Capabilities& capabilities,
+         std::span<const std::string_view> skipped = {}) {
+  for (const Pass& pass : passes) {
     if (std::ranges::count(skipped, pass.name) > 0) continue;
     pass.run(rewriter, capabilities);
     rewriter.settle();
   }
+}
+
+Graph checked_result(Rewriter& rewriter) {
   Graph result = std::move(rewriter).finish();
   check_graph(result);
   return result;
+}
+
+}  // namespace
+
+Graph run_passes(Graph graph, const Capabilities& capabilities, std::span<const std::string_view> skipped) {
+  Rewriter rewriter(std::move(graph));
+  run(kPasses, rewriter, capabilities, skipped);
+  return checked_result(rewriter);
+}
+
+Graph run_passes_before_differentiating(Graph graph) {
+  Rewriter rewriter(std::move(graph));
+  run(kBeforeDifferentiating, rewriter, {});
+  return checked_result(rewriter);
+}
+
+Graph run_passes_after_differentiating(Graph graph, const Capabilities& capabilities) {
+  Rewriter rewriter(std::move(graph));
+  run(kAfterDifferentiating, rewriter, capabilities);
+  run(kPasses, rewriter, capabilities, std::array<std::string_view, 1>{"merge_twins"});
+  return checked_result(rewriter);
 }
 
 }  // namespace headrace

@@ -16,11 +16,17 @@ Value pointwise_conv_to_linear(Rewriter& rewriter, Value value);
 Value drop_widening(Rewriter& rewriter, Value value);
 Value fuse_affine(Rewriter& rewriter, Value value);
 
+Value drop_round_trip(Rewriter& rewriter, Value value);
+Value narrow_norm(Rewriter& rewriter, Value value);
+void pack_conv_weights(Rewriter& rewriter, const Capabilities& capabilities);
+void group_casts(Rewriter& rewriter, const Capabilities& capabilities);
+
 Value fuse_prologue(Rewriter& rewriter, Value value);
 Value merge_low_rank(Rewriter& rewriter, Value value);
 
 Value fuse_gate(Rewriter& rewriter, Value value);
 Value fuse_activation(Rewriter& rewriter, Value value);
+Value fuse_group_norm_activation(Rewriter& rewriter, Value value);
 Value fuse_shift(Rewriter& rewriter, Value value);
 Value fuse_residual(Rewriter& rewriter, Value value);
 Value fuse_scale(Rewriter& rewriter, Value value);

@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 
 #include "core/error.h"
 #include "plan/plan.h"
@@ -102,7 +103,12 @@ class PlanChecker {
     }
   }
 
-  void check_view(const View& view) const {
+  void check_view(const View& view) {
+    if (plan_.buffers.at(view.buffer).kind == Buffer::Kind::kOutput && plan_.phase_ends.size() > 1) {
+      const int64_t phase =
+          std::ranges::upper_bound(plan_.phase_ends, static_cast<size_t>(now_)) - plan_.phase_ends.begin();
+      expect(output_phases_.try_emplace(view.buffer, phase).first->second == phase, "an output is used in two phases");
+    }
     expect(
         view.offset_bytes >= 0 && view.offset_bytes + view.layout.span_bytes() <= plan_.buffers.at(view.buffer).bytes,
         "a view runs past its buffer");
@@ -186,6 +192,7 @@ class PlanChecker {
   std::vector<int64_t> last_read_;
   std::vector<int64_t> written_bytes_;
   std::vector<BufferId> live_, stored_;
+  std::map<BufferId, int64_t> output_phases_;
   int64_t now_ = 0;
   size_t started_ = 0, awaited_ = 0;  // Of the fetches.
   size_t stores_started_ = 0, stores_awaited_ = 0;

@@ -27,7 +27,10 @@ class LayoutChooser {
   }
 
   void note_asked_copy(Value value) { result_.asked_copies.push_back(value); }
-  void add_output(Value x, const Strides& strides) { result_.graph.add_output(copy(x, strides), strides); }
+  void add_output(Value x, const Output& output) {
+    result_.graph.add_output(copy(x, output.strides), output.strides, output.phase);
+  }
+  void end_phase() { result_.phase_ends.push_back(result_.graph.size()); }
   LaidOutGraph finish() && { return std::move(result_); }
 
  private:
@@ -122,21 +125,30 @@ std::optional<Site> view_site(const Op& view, const Site& source) {
 LaidOutGraph lay_out(const Graph& graph, int64_t staged_bytes) {
   LayoutChooser chooser(graph);
   std::vector<Value> renamed(graph.size(), kNoValue);
-  for (Value value = 0; value < graph.size(); ++value) {
-    const auto* input = graph[value].as<Input>();
-    if (input != nullptr && !input->stable && graph.type(value).bytes() <= staged_bytes) {
-      renamed[value] = chooser.add(Copy{}, {chooser.add(*input, {})});
-    }
-  }
   const std::vector<std::optional<Strides>> wishes = wished_strides(graph);
-  for (const Value value : execution_order(graph)) {
-    if (renamed[value] != kNoValue) continue;
-    std::vector<Value> operands = graph[value].operands;
-    for (Value& operand : operands) operand = operand == kNoValue ? kNoValue : renamed[operand];
-    renamed[value] = chooser.add(graph[value].op, std::move(operands), wishes[value]);
-    if (graph[value].as<Copy>() != nullptr) chooser.note_asked_copy(renamed[value]);
+  const std::vector<int32_t> phases = phase_of_each(graph);
+  std::vector<std::vector<Value>> orders(graph.outputs().empty() ? 1 : graph.outputs().back().phase + 1);
+  for (const Value value : execution_order(graph)) orders[phases[value]].push_back(value);
+  auto output = graph.outputs().begin();
+  for (int32_t phase = 0; phase < std::ssize(orders); ++phase) {
+    for (const Value value : orders[phase]) {
+      const auto* input = graph[value].as<Input>();
+      if (input != nullptr && !input->stable && graph.type(value).bytes() <= staged_bytes) {
+        renamed[value] = chooser.add(Copy{}, {chooser.add(*input, {})});
+      }
+    }
+    for (const Value value : orders[phase]) {
+      if (renamed[value] != kNoValue) continue;
+      std::vector<Value> operands = graph[value].operands;
+      for (Value& operand : operands) operand = operand == kNoValue ? kNoValue : renamed[operand];
+      renamed[value] = chooser.add(graph[value].op, std::move(operands), wishes[value]);
+      if (graph[value].as<Copy>() != nullptr) chooser.note_asked_copy(renamed[value]);
+    }
+    for (; output != graph.outputs().end() && output->phase == phase; ++output) {
+      chooser.add_output(renamed[output->value], *output);
+    }
+    chooser.end_phase();
   }
-  for (const Output& output : graph.outputs()) chooser.add_output(renamed[output.value], output.strides);
   return std::move(chooser).finish();
 }
 

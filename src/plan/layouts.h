@@ -19,12 +19,14 @@ struct LaidOutGraph {
   Graph graph;
   std::vector<Site> sites;
   std::vector<Value> asked_copies;  // Those that the front end made, in rising order.
+  std::vector<Value> phase_ends;
 
+  auto phase_of(Value value) const { return std::ranges::upper_bound(phase_ends, value) - phase_ends.begin(); }
   bool keeps_own_buffer(Value value) const { return std::ranges::binary_search(asked_copies, value); }
 };
 
-// Inputs that move between calls and have at most `staged_bytes` are first copied into the arena, so that a recording
-// of the later steps holds none of their addresses.
+// Inputs that move between calls and have at most `staged_bytes` are copied into the arena as their phase starts, so
+// that a recording of the later steps holds none of their addresses.
 LaidOutGraph lay_out(const Graph& graph, int64_t staged_bytes);
 
 // The site of a view of `source`, or nothing for a reshape that no strides can express.

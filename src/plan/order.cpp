@@ -68,4 +68,15 @@ class Scheduler {
 
 std::vector<Value> execution_order(const Graph& graph) { return Scheduler(graph).run(); }
 
+std::vector<int32_t> phase_of_each(const Graph& graph) {
+  std::vector<int32_t> phases(graph.size(), graph.outputs().empty() ? 0 : graph.outputs().back().phase);
+  for (const Output& output : graph.outputs()) phases[output.value] = std::min(phases[output.value], output.phase);
+  for (Value value = graph.size(); value-- > 0;) {
+    for (const Value operand : graph[value].operands) {
+      if (operand != kNoValue) phases[operand] = std::min(phases[operand], phases[value]);
+    }
+  }
+  return phases;
+}
+
 }  // namespace headrace

@@ -9,4 +9,7 @@ namespace headrace {
 // results are smaller than that operand, they run first. In a VAE's widest block this saves a fifth of the peak.
 std::vector<Value> execution_order(const Graph& graph);
 
+// The first phase that has an output that needs each value.
+std::vector<int32_t> phase_of_each(const Graph& graph);
+
 }  // namespace headrace

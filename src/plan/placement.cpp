@@ -8,12 +8,17 @@ namespace {
 class Placer {
  public:
   explicit Placer(LaidOutGraph& laid_out)
-      : laid_out_(laid_out), graph_(laid_out.graph), sites_(laid_out.sites), users_(laid_out.graph.size()) {
+      : laid_out_(laid_out),
+        graph_(laid_out.graph),
+        sites_(laid_out.sites),
+        users_(laid_out.graph.size()),
+        is_output_(laid_out.graph.size()) {
     for (Value value = 0; value < graph_.size(); ++value) {
       for (const Value operand : graph_[value].operands) {
         if (operand != kNoValue) users_[operand].push_back(value);
       }
     }
+    for (const Output& output : graph_.outputs()) is_output_[output.value] = true;
   }
 
   // Moves the result that `value` shows so that `value` lies at `target`, unless that would cost a copy or a kernel's
@@ -67,8 +72,14 @@ class Placer {
   }
 
   bool collect_moves(Value value, const Site& site, std::vector<std::pair<Value, Site>>& moves) const {
+    // An output's memory is ours only during its phase.
+    const auto is_out_of_reach = [&](Value it) {
+      return is_output_[site.owner] && laid_out_.phase_of(it) != laid_out_.phase_of(site.owner);
+    };
+    if (is_out_of_reach(value)) return false;
     moves.emplace_back(value, site);
     for (const Value user : users_[value]) {
+      if (is_out_of_reach(user)) return false;
       const Node& node = graph_[user];
       if (is_view(node.op)) {
         const std::optional<Site> view = view_site(node.op, site);
@@ -86,6 +97,7 @@ class Placer {
   const Graph& graph_;
   std::vector<Site>& sites_;
   std::vector<std::vector<Value>> users_;
+  std::vector<bool> is_output_;
 };
 
 }  // namespace
@@ -106,7 +118,7 @@ void place_results(LaidOutGraph& laid_out, int64_t staged_bytes) {
   const Graph& graph = laid_out.graph;
   Placer placer(laid_out);
   for (const Output& output : graph.outputs()) {
-    if (graph.type(output.value).bytes() > staged_bytes) {
+    if (output.phase > 0 || graph.type(output.value).bytes() > staged_bytes) {
       placer.try_place(graph[output.value].operands[0], laid_out.sites[output.value]);
     }
   }

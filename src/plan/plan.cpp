@@ -114,7 +114,11 @@ Plan make_plan(const Graph& graph, const Capabilities& capabilities) {
   LaidOutGraph laid_out = lay_out(graph, staged_bytes);
   place_results(laid_out, staged_bytes);
   StepWriter writer(laid_out, plan);
-  for (Value value = 0; value < laid_out.graph.size(); ++value) writer.write(value);
+  Value value = 0;
+  for (const Value end : laid_out.phase_ends) {
+    for (; value < end; ++value) writer.write(value);
+    plan.phase_ends.push_back(plan.steps.size());
+  }
   return plan;
 }
 

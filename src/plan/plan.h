@@ -57,6 +57,7 @@ struct Transfer {
 struct Plan {
   std::vector<Buffer> buffers;
   std::vector<Step> steps;
+  std::vector<size_t> phase_ends;         // For each Output::phase, the steps up to its last.
   std::vector<Transfer> fetches, stores;  // Each in the order both of their starts and of their waits.
   std::vector<DType> number_dtypes;
   int64_t input_count = 0;

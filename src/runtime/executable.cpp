@@ -3,14 +3,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <chrono>
-#include <cstring>
 
 #include "core/error.h"
 #include "passes/passes.h"
 #include "plan/offload.h"
 #include "runtime/courier.h"
 #include "runtime/residency.h"
+#include "runtime/steps.h"
 #include "split/split.h"
 
 namespace headrace {
@@ -23,21 +22,6 @@ constexpr int64_t kMostStreamedLinears = 4;
 // Asking the host what it has free would slow a small call at a new size.
 constexpr int64_t kLeastCheckedBytes = 32 << 20;
 constexpr int64_t kLargestHostMarginBytes = 128 << 20;
-
-template <class T>
-void store(const Scalar& number, std::byte* slot) {
-  const T converted = std::visit([](auto value) { return static_cast<T>(value); }, number);
-  std::memcpy(slot, &converted, sizeof converted);
-}
-
-std::string describe_operands(const Step& step) {
-  std::string text = to_string(step.op).substr(name_of(step.op).size());
-  for (size_t i = 0; i < std::min<size_t>(step.operands.size(), 5); ++i) {
-    const auto& operand = step.operands[i];
-    text += " " + (operand ? to_string(operand->layout.shape) : "_");
-  }
-  return text + " -> " + to_string(step.result.layout.type());
-}
 
 // The host gives a result its memory only as it is written, so what is free does not yet allow for it.
 void require_host_room(const Device& device, const Plan& plan) {
@@ -80,28 +64,14 @@ Executable::Executable(std::shared_ptr<Device> device, Graph graph, std::optiona
   check_plan(*plan_);
   cut_segments();
   addresses_.resize(plan_->buffers.size());
-  checks_indices_ =
-      std::ranges::any_of(plan_->steps, [](const Step& step) { return std::holds_alternative<Gather>(step.op); });
+  checks_indices_ = checks_indices(*plan_);
 }
 
 void Executable::prepare(const Graph& graph) {
   Backend& backend = device_->backend();
   plan_ = std::make_unique<Plan>(make_plan(graph, backend.capabilities()));
-  {
-    const std::scoped_lock lock(device_->mutex_);
-    kernels_.clear();
-    std::vector<std::optional<Layout>> layouts;
-    for (size_t i = 0; i < plan_->steps.size(); ++i) {
-      const Step& step = plan_->steps[i];
-      layouts.clear();
-      for (const auto& operand : step.operands) {
-        layouts.push_back(operand ? std::optional(operand->layout) : std::nullopt);
-      }
-      kernels_.push_back(backend.prepare({step.op, layouts, step.result.layout}));
-      add_scratch(*plan_, i, kernels_.back()->scratch_bytes());
-    }
-  }
-  assign_offsets(*plan_);
+  const std::scoped_lock lock(device_->mutex_);
+  kernels_ = prepare_kernels(backend, *plan_);
 }
 
 Executable::~Executable() {
@@ -135,12 +105,7 @@ int64_t Executable::host_bytes() const { return plan_->host_bytes; }
 
 int64_t Executable::arena_bytes() const { return plan_->arena_bytes; }
 
-std::vector<std::string_view> Executable::kernel_names() const {
-  std::vector<std::string_view> names;
-  names.reserve(kernels_.size());
-  for (const auto& kernel : kernels_) names.push_back(kernel->name());
-  return names;
-}
+std::vector<std::string_view> Executable::kernel_names() const { return names_of(kernels_); }
 
 void Executable::cut_segments() {
   const auto moves = [&](const std::optional<View>& view) {
@@ -220,29 +185,8 @@ void Executable::bind(const RunArguments& arguments) {
   }
 }
 
-void Executable::upload_numbers(const RunArguments& arguments) {
-  const auto buffer = std::ranges::find(plan_->buffers, Buffer::Kind::kNumbers, &Buffer::kind);
-  if (buffer == plan_->buffers.end()) return;
-  std::vector<std::byte> bytes(buffer->bytes);
-  for (size_t i = 0; i < arguments.numbers.size(); ++i) {
-    std::byte* slot = &bytes[i * kNumberSlotBytes];
-    switch (plan_->number_dtypes[i]) {
-      case DType::kInt64: store<int64_t>(arguments.numbers[i], slot); break;
-      case DType::kFloat64: store<double>(arguments.numbers[i], slot); break;
-      default: store<float>(arguments.numbers[i], slot);
-    }
-  }
-  device_->backend().upload(arguments.queue, bytes, addresses_[buffer - plan_->buffers.begin()]);
-}
-
-void Executable::launch(size_t step_index, Queue queue) const {
-  const Step& step = plan_->steps[step_index];
-  const auto address = [&](const View& view) { return addresses_[view.buffer] + view.offset_bytes; };
-  std::vector<const void*> operands;
-  operands.reserve(step.operands.size());
-  for (const auto& operand : step.operands) operands.push_back(operand ? address(*operand) : nullptr);
-  kernels_[step_index]->launch(
-      {queue, operands, address(step.result), step.scratch == kNoBuffer ? nullptr : addresses_[step.scratch]});
+void Executable::launch(size_t step, Queue queue) const {
+  launch_step(plan_->steps[step], *kernels_[step], addresses_, queue);
 }
 
 bool Executable::run_segment(Segment& segment, const RunArguments& arguments) {
@@ -282,7 +226,7 @@ void Executable::with_device(const RunArguments& arguments, const std::function<
   const std::unique_ptr<bool, void (*)(bool*)> done(&device_->running_, [](bool* running) { *running = false; });
   device_->backend().submit(arguments.queue, [&] {
     bind(arguments);
-    upload_numbers(arguments);
+    upload_numbers(device_->backend(), arguments.queue, *plan_, addresses_, arguments.numbers);
     work();
   });
 }
@@ -301,21 +245,8 @@ std::vector<StepTime> Executable::profile(const RunArguments& arguments, int rep
     Courier courier(*plan_, addresses_, device_->pager(), arguments.queue);
     for (size_t step = 0; step < kernels_.size(); ++step) {
       courier.reach(step);
-      const auto launch_all = [&](Queue queue) {
-        for (int i = 0; i < repeats; ++i) launch(step, queue);
-      };
-      launch(step, arguments.queue);
-      // A recording keeps the host's launch time out of a short kernel's figure.
-      const std::unique_ptr<Recording> recording =
-          backend.capabilities().records ? backend.record(launch_all) : nullptr;
-      if (recording) recording->replay(arguments.queue);
-      backend.synchronize(arguments.queue);
-      const auto start = std::chrono::steady_clock::now();
-      recording ? recording->replay(arguments.queue) : launch_all(arguments.queue);
-      backend.synchronize(arguments.queue);
-      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-      times.push_back(
-          {std::string(kernels_[step]->name()), describe_operands(plan_->steps[step]), elapsed.count() / repeats});
+      const double seconds = seconds_for(backend, arguments.queue, repeats, [&](Queue queue) { launch(step, queue); });
+      times.push_back({std::string(kernels_[step]->name()), describe_operands(plan_->steps[step]), seconds});
     }
   });
   return times;

@@ -90,7 +90,6 @@ class Executable {
   void with_device(const RunArguments& arguments, const std::function<void()>& work);
   void settle(const RunArguments& arguments);
   void bind(const RunArguments& arguments);
-  void upload_numbers(const RunArguments& arguments);
   void launch(size_t step, Queue queue) const;
   // True if it was replayed.
   bool run_segment(Segment& segment, const RunArguments& arguments);

@@ -29,6 +29,14 @@ def inference():
 
 
 @pytest.fixture
+def training():
+    """Seeded, and in true float32."""
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture
 def headrace_command(capsys):
     """Runs the command in this process; returns its status, output and errors."""
 

@@ -361,19 +361,6 @@ def test_model_that_capture_would_change_runs_plain(device):
         assert run_both(model, device).plain_calls == 3
 
 
-def test_gradients_run_plain_and_are_right(device):
-    plain, model = twins(nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(device))
-    x = torch.randn(4, 8, device=device)
-    model(x), model(x)
-    with torch.enable_grad():
-        model(x).sum().backward()
-        plain(x).sum().backward()
-    assert torch.equal(model[0].weight.grad, plain[0].weight.grad)
-    report = headrace.report(model)
-    assert (report.calls, report.plain_calls) == (2, 1)
-    assert "gradients" in notes(report)
-
-
 def test_gradient_taken_inside_forward(device):
     def forward(module, x):
         with torch.enable_grad():

@@ -66,10 +66,10 @@ def test_autocast_inside_the_graph(device, backend):
     assert_native(compiled)
 
 
-def test_call_that_needs_gradients_runs_plain(device, backend):
+def test_call_that_needs_gradients(device, backend):
     plain, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).to(device), torch.randn(4, 8, device=device)
     model = torch.compile(copy.deepcopy(plain), backend=backend)
-    with torch.enable_grad(), pytest.warns(headrace.HeadraceWarning, match="gradients"):
+    with torch.enable_grad():
         model(x).sum().backward(), plain(x).sum().backward()
-    assert torch.equal(model._orig_mod[0].weight.grad, plain[0].weight.grad)
-    assert headrace.report(model).plain_calls == 1
+    assert_close(model._orig_mod[0].weight.grad, plain[0].weight.grad)
+    assert headrace.report(model).backward_passes > 0

@@ -13,12 +13,12 @@ from headrace.bench.workloads import Inputs, Workload
 from headrace.capture.fingerprint import allows_tf32
 from headrace.measure import relative_error
 
-_FLOAT32_LIMIT = 1e-4
-_TIMES_PLAIN_ERROR = 1.5
+FLOAT32_LIMIT = 1e-4
+LOW_PRECISION_FACTOR = 1.5
 
 
 @contextmanager
-def _tf32_off() -> Iterator[None]:
+def tf32_off() -> Iterator[None]:
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
     before = matmul.allow_tf32, cudnn.allow_tf32
     matmul.allow_tf32 = cudnn.allow_tf32 = False
@@ -34,14 +34,14 @@ class Reference:
     def __init__(self, workload: Workload, plain_model: nn.Module, inputs: Inputs) -> None:
         is_float32 = workload.dtype == torch.float32
         exact_model = plain_model if is_float32 else copy.deepcopy(plain_model).float()
-        with _tf32_off():
+        with tf32_off():
             self._exact = workload.call(exact_model, {name: value.float() for name, value in inputs.items()})
         on_gpu = self._exact.is_cuda
         if is_float32 and not (on_gpu and (allows_tf32("conv") or allows_tf32("matmul"))):
-            self.limit = _FLOAT32_LIMIT
+            self.limit = FLOAT32_LIMIT
         else:
             plain_error = relative_error(workload.call(plain_model, inputs), self._exact)
-            self.limit = max(_TIMES_PLAIN_ERROR * plain_error, _FLOAT32_LIMIT if is_float32 else 0)
+            self.limit = max(LOW_PRECISION_FACTOR * plain_error, FLOAT32_LIMIT if is_float32 else 0)
 
     def check(self, side: str, result: Tensor) -> float:
         """Returns the result's error, or raises if that breaks the rule."""

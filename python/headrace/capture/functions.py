@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 _PROPERTIES = (
-    *("shape", "dtype", "device", "ndim", "layout", "itemsize", "nbytes", "requires_grad", "grad_fn", "is_leaf"),
+    *("shape", "dtype", "device", "ndim", "layout", "itemsize", "nbytes"),
     *("is_cuda", "is_cpu", "is_meta", "is_mps", "is_xpu", "is_sparse", "is_nested", "is_quantized", "is_mkldnn"),
 )
 _METHODS = (

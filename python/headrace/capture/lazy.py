@@ -16,6 +16,8 @@ import torch
 from headrace import _core
 
 Dims = tuple[int, ...]
+TensorSpec = tuple[Dims, Dims, torch.dtype]
+"""Shape, strides and dtype."""
 
 ENGINE_DTYPES = {
     torch.float32: _core.DType.FLOAT32,
@@ -189,6 +191,10 @@ class Lazy:
         strides = (*self.strides[:axis], self.strides[axis] * step, *self.strides[axis + 1 :])
         return self._derive("slice", (axis, start, length, step), shape, strides, start * self.strides[axis])
 
+    def detach(self) -> "Lazy":
+        """A view through which no gradient flows, and nothing can be written."""
+        return self._derive("detach", (), self.shape, self.strides)
+
     def select(self, axis: int, index: int) -> "Lazy":
         require(type(index) is int and -self.shape[axis] <= index < self.shape[axis])
         return self.slice(axis, index % self.shape[axis], 1).reshape((*self.shape[:axis], *self.shape[axis + 1 :]))
@@ -227,7 +233,7 @@ class Lazy:
                 case ("slice", (int(axis), int(start), int(length), int(step))):
                     value = parent._with_slice(value, axis, start, length, step)
                 case (method, _):
-                    require(method == "reshape" or lazy.shape == parent.shape)
+                    require(method == "reshape" or (method == "broadcast" and lazy.shape == parent.shape))
                     value = graph.reshape(value, parent.shape)
             lazy = parent
         root._value, root.note = value, None

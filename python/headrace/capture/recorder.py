@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import random
 import weakref
 from collections import Counter
@@ -13,7 +14,7 @@ import torch
 
 from headrace._core import Snapshot
 from headrace.capture import fingerprint
-from headrace.capture.tape import Step, Tape, TorchStep, spec_of
+from headrace.capture.tape import DropoutStep, Step, Tape, TorchStep, spec_of
 from headrace.capture.templates import NoTemplateError, make_template
 
 # transformers leaves these on a model for good. They act only on a collector that the model's own forward sets up.
@@ -69,6 +70,13 @@ class Recorder:
         self.obstacle: str | None = None
         """The first reason found why this call cannot be replayed."""
         self.has_proxies = False
+        self.trains = torch.is_grad_enabled()
+        """Gradients were on as the call began. If the model turns them on itself, PyTorch does that part."""
+        self.has_gradients = False
+        """The engine has read a tensor that needs one."""
+        self.saves_memory = False
+        self.reason_for_plain: str | None = None
+        """Why the result of this call cannot be used."""
         self.began_in_inference_mode = torch.is_inference_mode_enabled()
         arrays = [it for it in (*model_state.buffers, *call.buffers) if isinstance(it, np.ndarray)]
         self.exposed_addresses = [array.ctypes.data for array in arrays]
@@ -100,6 +108,17 @@ class Recorder:
         yield
         if states is not None and states != _generator_states(self._device):
             self.forbid_replay(DRAWS_RANDOM_NUMBERS)
+
+    def draw(self, step: DropoutStep) -> torch.Tensor:
+        """A replay makes the same draws, so they are no obstacle to it."""
+        *others, generators = self._random_state
+        if _generator_states(self._device) != generators:
+            self.forbid_replay(DRAWS_RANDOM_NUMBERS)
+        (kept,) = step.run([], [])
+        self._random_state = (*others, _generator_states(self._device))
+        step.writes.append(self.add(kept))
+        self.steps.append(step)
+        return kept
 
     def may_change_unseen(self, tensor: torch.Tensor) -> bool:
         """Memory shared with NumPy can be written at any moment, so reading it cannot be put off."""
@@ -210,6 +229,12 @@ class Recorder:
     def _has_escaped(self, result_slots: set[int]) -> bool:
         if any(alias() is not None for alias in self._aliases):
             return True
-        alive = {slot: tensor for reference, slot in self._made.values() if (tensor := reference()) is not None}
-        bases = {id(tensor._base) for tensor in alive.values()}
-        return any(slot not in result_slots and id(tensor) not in bases for slot, tensor in alive.items())
+        alive: dict[int, Any] = {slot: made() for made, slot in self._made.values() if made() is not None}
+        bases = {id(it._base) for it in alive.values()}
+        for slot in [slot for slot in alive if slot in result_slots or id(alive[slot]) in bases]:
+            del alive[slot]
+        if not (alive and self.trains):
+            return bool(alive)
+        # What PyTorch has saved for its own backward pass is alive too, but no Python object holds it.
+        kept = tuple(alive.values())
+        return any(holder is not alive and holder is not kept for holder in gc.get_referrers(*kept))

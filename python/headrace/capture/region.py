@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from typing import Any
 
 import torch
 
@@ -11,7 +12,8 @@ from headrace.capture.lazy import ENGINE_DTYPES, Dims, Lazy, Recipe, Unsupported
 from headrace.capture.placeholder import Placeholder, Proxy, become_real, make_placeholder, real_tensor
 from headrace.capture.rebinding import Rebindings
 from headrace.capture.recorder import ORDINARY_TYPES, Recorder
-from headrace.capture.tape import NativeStep, ViewStep
+from headrace.capture.tape import NativeStep, TrainingStep, ViewStep
+from headrace.gradients.program import Wish
 from headrace.programs import Programs
 
 
@@ -25,12 +27,16 @@ class Region:
         self.is_open = True
         """More nodes may be added."""
         self.rebindings = Rebindings()
+        self.tracker: _core.Tracker | None = None
+        """From the first input that needs a gradient."""
+        self._sources: dict[int, torch.Tensor] = {}
         self._programs = programs
         self._recorder = recorder
         self._weight_bytes = weight_bytes
         self._lock = lock
         self._placeholders: list[weakref.ref[Placeholder]] = []
-        self._inputs: dict[int, Lazy] = {}
+        self._inputs: dict[object, Lazy] = {}
+        self._input_tensors: list[torch.Tensor] = []
         self._input_slots: list[int] = []
         self._input_addresses: list[int] = []
         self._input_offsets_bytes: dict[int, int] = {}
@@ -39,9 +45,11 @@ class Region:
     def input(self, tensor: torch.Tensor) -> Lazy:
         """A tensor that has values, read where it lies."""
         # This runs for every weight at every new size, so it reads each attribute once and calls little.
-        if type(tensor) not in ORDINARY_TYPES or (torch.is_grad_enabled() and tensor.requires_grad):
+        is_source = torch.is_grad_enabled() and tensor.requires_grad
+        if type(tensor) not in ORDINARY_TYPES or (is_source and not self._recorder.trains):
             raise UnsupportedError
-        if lazy := self._inputs.get(id(tensor)):
+        key = (id(tensor),) if is_source else id(tensor)
+        if lazy := self._inputs.get(key):
             return lazy
         dtype = tensor.dtype
         is_plain = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_neg()
@@ -50,8 +58,16 @@ class Region:
         shape, strides = tuple(tensor.shape), tensor.stride()
         lazy = Lazy(self.graph, self.memory_of(tensor, 0, shape, strides, dtype), shape, strides, dtype)
         lazy.real = tensor
-        self._inputs[id(tensor)] = lazy
+        self._inputs[key] = lazy
+        if is_source:
+            self.tracker = self.tracker or _core.Tracker()
+            self.tracker.add_source(lazy.value)
+            self._sources[len(self._input_slots) - 1] = tensor
+            self._recorder.has_gradients = True
         return lazy
+
+    def needs_gradient(self, lazy: Lazy) -> bool:
+        return self.tracker is not None and self.tracker.needs_gradient(self.graph, lazy.value)
 
     def memory_of(self, base: torch.Tensor, offset_bytes: int, shape: Dims, strides: Dims, dtype: torch.dtype) -> int:
         """A new input of the graph, in the memory of a tensor that `input` keeps alive."""
@@ -62,6 +78,7 @@ class Region:
         if offset_bytes:
             self._input_offsets_bytes[len(self._input_slots)] = offset_bytes
         self._input_slots.append(slot)
+        self._input_tensors.append(base)
         self._input_addresses.append(address)
         return value
 
@@ -102,6 +119,11 @@ class Region:
     def demand(self, placeholder: Placeholder) -> None:
         """For code that capture does not see, on any thread."""
         with self._lock, torch._C.DisableTorchFunction():
+            if (lazy := vars(placeholder).get("_lazy")) is not None and self.needs_gradient(lazy):
+                # That code has already taken the placeholder for a tensor with no history.
+                self._recorder.reason_for_plain = (
+                    "it hands a tensor that needs a gradient to code that capture cannot see"
+                )
             self._recorder.forbid_replay("it runs code that capture cannot see, such as TorchScript")
             if self.is_open:
                 self.run()
@@ -129,16 +151,28 @@ class Region:
 
     def _compute(self, roots: list[Lazy], holders: dict[int, Placeholder]) -> None:
         graph = self.graph.with_outputs([(root.value, root.strides) for root in roots])
-        reads_float16 = any(lazy.dtype == torch.float16 for lazy in self._inputs.values())
         specs = [(root.shape, root.strides, root.dtype) for root in roots]
-        program = self._programs.get(graph, specs, reads_float16)
-        step = NativeStep(program, self._input_slots, [], self._numbers, self._weight_bytes, self._input_offsets_bytes)
-        outputs = program.run(self._input_addresses, self._numbers, self._weight_bytes)
+        step: NativeStep | TrainingStep
+        given: tuple[Any, ...] = (self._input_slots, [], self._numbers, self._weight_bytes, self._input_offsets_bytes)
+        if any(map(self.needs_gradient, roots)):
+            step = TrainingStep(self._programs.get_for_training(graph, specs, self._wish()), *given)
+            outputs = step.run_on(self._input_tensors)
+        else:
+            reads_float16 = any(lazy.dtype == torch.float16 for lazy in self._inputs.values())
+            step = NativeStep(self._programs.get(graph, specs, reads_float16), *given)
+            outputs = step.program.run(self._input_addresses, self._numbers, self._weight_bytes)
         for root, output in zip(roots, outputs, strict=True):
             holder = holders.get(id(root))
             root.real = output if holder is None else become_real(holder, output)
             step.writes.append(self._recorder.add(root.real))
         self._recorder.steps.append(step)
+
+    def _wish(self) -> Wish:
+        tenancy = self._programs.policy.tenancy
+        budget_bytes = tenancy.budget.limit_bytes if tenancy else None
+        limit_bytes = None if budget_bytes is None else budget_bytes - self._weight_bytes
+        source_bytes = sum(tensor.nbytes for tensor in self._sources.values())
+        return Wish(tuple(self._sources), source_bytes, self._recorder.saves_memory, limit_bytes)
 
     def _follow_recipe(self, root: Lazy, holder: Placeholder | None) -> None:
         assert isinstance(root.note, Recipe)
@@ -153,6 +187,8 @@ class Region:
         lazy = placeholder._lazy
         base = (lazy.root or lazy).real
         assert base is not None
-        step = ViewStep([self._recorder.slot_of(base)], [], lazy.shape, lazy.strides, lazy.offset)
+        step = ViewStep(
+            [self._recorder.slot_of(base)], [], lazy.shape, lazy.strides, lazy.offset, self.needs_gradient(lazy)
+        )
         step.writes.append(self._recorder.add(become_real(placeholder, step.view_of(base))))
         self._recorder.steps.append(step)

@@ -11,8 +11,11 @@ from typing import Any
 
 import torch
 
+from headrace.capture.lazy import TensorSpec
 from headrace.capture.templates import Template, tensors_in
-from headrace.programs import Program, TensorSpec
+from headrace.gradients.passes import run_forward
+from headrace.gradients.program import TrainingProgram
+from headrace.programs import Program
 
 Slots = list[Any]
 
@@ -44,14 +47,50 @@ class NativeStep:
 
 
 @dataclass
+class TrainingStep:
+    program: TrainingProgram
+    reads: list[int]
+    writes: list[int]
+    numbers: list[float]
+    weight_bytes: int
+    offsets_bytes: dict[int, int]
+
+    def run_on(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return run_forward(self.program, tensors, self.offsets_bytes, self.numbers, self.weight_bytes)
+
+    def run(self, slots: Slots, _model_addresses: Sequence[int]) -> Sequence[torch.Tensor]:
+        return self.run_on([slots[slot] for slot in self.reads])
+
+
+@dataclass
+class DropoutStep:
+    """Draws from the user's generator exactly what dropout would on such a tensor, and gives what it would keep."""
+
+    reads: list[int]
+    writes: list[int]
+    spec: TensorSpec
+    device: torch.device
+    probability: float
+
+    def run(self, _slots: Slots, _model_addresses: Sequence[int]) -> Sequence[torch.Tensor]:
+        shape, strides, dtype = self.spec
+        ones = torch.empty_strided(shape, strides, dtype=dtype, device=self.device).fill_(1)
+        return [torch.dropout(ones, self.probability, True) != 0]
+
+
+@dataclass
 class ViewStep:
     reads: list[int]
     writes: list[int]
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    needs_gradient: bool
 
     def view_of(self, base: torch.Tensor) -> torch.Tensor:
+        if self.needs_gradient:
+            with torch.enable_grad():
+                return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
         return base.detach().as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
 
     def run(self, slots: Slots, _model_addresses: Sequence[int]) -> Sequence[torch.Tensor]:
@@ -74,7 +113,7 @@ class TorchStep:
         return results
 
 
-Step = NativeStep | ViewStep | TorchStep
+Step = NativeStep | TrainingStep | DropoutStep | ViewStep | TorchStep
 
 
 @dataclass
@@ -99,7 +138,7 @@ class Tape:
                 self._dead_after[index].append(slot)
         viewed = [step.reads[0] for step in self.steps if isinstance(step, ViewStep)]
         has_effects = any(
-            isinstance(step, TorchStep) or (isinstance(step, NativeStep) and step.program.is_guarded)
+            step.program.is_guarded if isinstance(step, NativeStep) else not isinstance(step, ViewStep)
             for step in self.steps
         )
         self.needs_only_addresses = not has_effects and all(

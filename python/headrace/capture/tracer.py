@@ -11,13 +11,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from headrace import _core
-from headrace.capture import functions, rebinding
+from headrace.capture import autograd, functions, rebinding
 from headrace.capture.lazy import Dims, Lazy, Note, UnsupportedError, engine_dtype, require
 from headrace.capture.placeholder import Placeholder, Proxy, real_tensor, without_proxies
 from headrace.capture.recorder import Recorder
 from headrace.capture.region import Region
 from headrace.capture.rules import RULES, SECOND_RULES
 from headrace.capture.streams import Streams
+from headrace.capture.tape import DropoutStep
 from headrace.capture.templates import tensors_in
 from headrace.programs import Programs
 
@@ -84,7 +85,8 @@ class Tracer(TorchFunctionMode):
         try:
             _thread.recorder = self._recorder
             torch._C._push_on_torch_function_stack(self)
-            result = function(*args, **kwargs)
+            with autograd.watching() if self._recorder.trains else contextlib.nullcontext():
+                result = function(*args, **kwargs)
             _leave_modes_above(depth)
             with self._lock:
                 self._flush()
@@ -97,7 +99,10 @@ class Tracer(TorchFunctionMode):
                 self._region.rebindings.carry_out()
             if type(error) is RuntimeError and any(text in str(error) for text in functions.PLACEHOLDER_ERRORS):
                 raise CannotTraceError("it hands tensors to compiled code that capture cannot see") from error
-            raise
+            if not (self._recorder.reason_for_plain and isinstance(error, Exception)):
+                raise
+        if self._recorder.reason_for_plain:
+            raise CannotTraceError(self._recorder.reason_for_plain)
         return without_proxies(result) if self._recorder.has_proxies else result
 
     def __torch_function__(
@@ -108,6 +113,14 @@ class Tracer(TorchFunctionMode):
         seen_args, seen_kwargs = rebindings.substitute(func, args, kwargs) if rebindings.pending else (args, kwargs)
         if func in functions.METADATA:
             return func(*seen_args, **seen_kwargs)
+        if func in autograd.QUERIES:
+            tensor = seen_args[0]
+            is_placeholder = type(tensor) is Placeholder and tensor._region.needs_gradient(tensor._lazy)
+            if func == autograd.REQUIRES_GRAD:
+                return is_placeholder or tensor.requires_grad
+            # Whoever asks for a history may hang hooks on it, which a replay would miss.
+            if not is_placeholder and (tensor.is_leaf or not self._recorder.trains):
+                return func(tensor)
         try:
             if self._streams is not None and self._streams.is_elsewhere():
                 self._recorder.forbid_replay("it uses a second CUDA stream")
@@ -122,6 +135,8 @@ class Tracer(TorchFunctionMode):
                             self._open_region()
                         try:
                             result = rule(self, *seen_args, **seen_kwargs)
+                            if self._region.tracker:
+                                self.require_gradient_rules()
                         except _DECLINED:
                             continue
                         self._recorder.native_ops += 1
@@ -142,6 +157,8 @@ class Tracer(TorchFunctionMode):
         """A rule's tensor argument."""
         if type(tensor) is Placeholder:
             require(tensor._lazy.graph is self.graph)
+            if self._region.tracker and not torch.is_grad_enabled() and self._region.needs_gradient(tensor._lazy):
+                return tensor._lazy.detach()
             return tensor._lazy
         if not isinstance(tensor, torch.Tensor):
             raise UnsupportedError
@@ -151,6 +168,26 @@ class Tracer(TorchFunctionMode):
         lazy = self._region.input(real)
         self._must_flush = self._must_flush or self._recorder.may_change_unseen(real)
         return lazy
+
+    def needs_gradient(self, tensor: object) -> bool:
+        """Of a tensor or a Lazy, for the function at hand."""
+        if type(tensor) is Lazy:
+            return self._region.needs_gradient(tensor)
+        if not isinstance(tensor, torch.Tensor) or not torch.is_grad_enabled():
+            return False
+        return tensor._region.needs_gradient(tensor._lazy) if type(tensor) is Placeholder else tensor.requires_grad
+
+    def require_gradient_rules(self) -> None:
+        """Declines the call if the engine cannot differentiate what it has added to the graph so far."""
+        require(self._region.tracker is None or self._region.tracker.has_rules_for_new_nodes(self.graph))
+
+    def note_checkpoint(self) -> None:
+        self._recorder.saves_memory = True
+
+    def kept_by_dropout(self, x: Lazy, probability: float) -> Lazy:
+        require(self._recorder.trains and x.is_dense_in(x.order()))
+        step = DropoutStep([], [], (x.shape, x.strides, x.dtype), self.device, probability)
+        return self._region.input(self._recorder.draw(step))
 
     def optional(self, tensor: object, dtype: torch.dtype | None = None) -> int:
         """The value of an argument that may be None, cast if a dtype is given."""
@@ -221,6 +258,8 @@ class Tracer(TorchFunctionMode):
     def _call_pytorch(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if reason := functions.CHANGED_BY_CAPTURE.get(func):
             raise CannotTraceError(reason)
+        if self._recorder.has_gradients and func in autograd.DIFFERENTIATE:
+            raise CannotTraceError("it computes gradients inside its forward pass")
         operands = list(tensors_in((args, kwargs)))
         on_device = any(operand.device == self.device for operand in operands)
         if on_device:

@@ -102,7 +102,9 @@ def _in_place(rule: Rule) -> Rule:
         target = trace.lazy(input)
         result: Lazy = rule(trace, input, *args, **kwargs)
         require(_kind(result.dtype) <= _kind(target.dtype))
-        target.write(result.value_as(target.dtype))
+        value = result.value_as(target.dtype)
+        trace.require_gradient_rules()
+        target.write(value)
         return input
 
     return write
@@ -229,20 +231,35 @@ def clamp(trace: Trace, input: Any, min: Any = None, max: Any = None) -> Lazy:
     require(min is not None or max is not None)
     x = trace.lazy(input)
     for opcode, bound in ((Opcode.MAX, min), (Opcode.MIN, max)):
-        x = x if bound is None else apply(trace, opcode, x, bound)
+        if bound is None:
+            continue
+        clamped = apply(trace, opcode, x, bound)
+        if trace.needs_gradient(clamped):
+            # At the bound itself the whole gradient passes, where a maximum would share it.
+            require(isinstance(bound, int | float))
+            is_beyond = _compare(Opcode.LESS, opcode is Opcode.MIN, trace, x, bound)
+            clamped = where(trace, is_beyond, clamped.detach(), x)
+        x = clamped
     return x
 
 
 elementwise("clamp_min")(lambda trace, input, min: clamp(trace, input, min=min))
 elementwise("clamp_max")(lambda trace, input, max: clamp(trace, input, max=max))
-elementwise("relu6")(functools.partial(clamp, min=0, max=6))
 
 
 @elementwise("hardtanh")
 def hardtanh(trace: Trace, input: Any, min_val: float = -1.0, max_val: float = 1.0) -> Lazy:
     require(trace.lazy(input).dtype.is_floating_point and min_val <= max_val)
-    clamped: Lazy = clamp(trace, input, min_val, max_val)
+    return _saturate(trace, input, min_val, max_val)
+
+
+def _saturate(trace: Trace, input: Any, low: float, high: float) -> Lazy:
+    require(not trace.needs_gradient(input))  # Unlike a clamp's, it is zero at the bounds.
+    clamped: Lazy = clamp(trace, input, low, high)
     return clamped
+
+
+elementwise("relu6")(functools.partial(_saturate, low=0, high=6))
 
 
 def extreme(opcode: Opcode, trace: Trace, input: Any, other: Any) -> Lazy:

@@ -29,7 +29,7 @@ for _name, _operator, _opcode in (
 def _view_as_dtype(trace: Trace, input: Any, dtype: torch.dtype) -> Lazy:
     """The same memory is read again as another input, so this is only for tensors that have memory."""
     x = trace.lazy(input)
-    require(isinstance(dtype, torch.dtype) and dtype != torch.bool)
+    require(isinstance(dtype, torch.dtype) and dtype != torch.bool and not trace.needs_gradient(x))
     if dtype == x.dtype:
         return x.permute(list(range(x.rank)))
     base, old, new = (x.root or x).real, x.dtype.itemsize, dtype.itemsize

@@ -40,6 +40,11 @@ def _widened(*tensors: Tensor) -> list[Tensor]:
     return [it.float() for it in tensors]
 
 
+def _require_no_gradient(x: Tensor) -> None:
+    """Where the parts' gradient is not PyTorch's: at a root of zero, or among equal maxima."""
+    require(not (x.requires_grad and torch.is_grad_enabled()))
+
+
 def _promoted(*tensors: Tensor) -> torch.dtype:
     require(all(it.ndim > 0 for it in tensors))
     return functools.reduce(torch.promote_types, (it.dtype for it in tensors))
@@ -83,6 +88,7 @@ def _mish(input: Tensor, inplace: bool = False) -> Tensor:
 @_decomposes("linalg.vector_norm")
 def _vector_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
     require(ord in (2, None, "fro"))
+    _require_no_gradient(x)
     return _widened(x)[0].square().sum(dim, keepdim).sqrt().to(x.dtype)
 
 
@@ -105,6 +111,8 @@ def _norm(
 def _spread(
     root: bool, input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
 ) -> Tensor:
+    if root:
+        _require_no_gradient(input)
     (x,) = _widened(input)
     total = (x - x.mean(dim, True)).square().sum(dim, keepdim)
     count = x.numel() // total.numel() - (unbiased if correction is None else correction)
@@ -118,12 +126,14 @@ _decomposes("std")(functools.partial(_spread, True))
 
 @_decomposes("max", follows_autocast=True)
 def _max_along(input: Tensor, dim: int, keepdim: bool = False) -> Any:
+    _require_no_gradient(input)
     return torch.return_types.max((input.amax(integer(dim), keepdim), input.argmax(dim, keepdim)))
 
 
 @_decomposes("min", follows_autocast=True)
 def _min_along(input: Tensor, dim: int, keepdim: bool = False) -> Any:
     require(input.is_floating_point())
+    _require_no_gradient(input)
     return torch.return_types.min((input.amin(integer(dim), keepdim), (-input).argmax(dim, keepdim)))
 
 

@@ -203,6 +203,7 @@ def assign(trace: Trace, target: Lazy, source: Any) -> None:
         value = fill_value(trace, source, target.dtype)
     root = target.root or target
     note = root.note
+    trace.require_gradient_rules()
     target.write(trace.graph.broadcast(value, target.shape))
     if isinstance(note, Fill) and not note.box and not isinstance(source, torch.Tensor) and (box := _box(target, root)):
         root.note = Fill(note.number, box, source)

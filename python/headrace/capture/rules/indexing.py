@@ -114,4 +114,5 @@ def embedding(
 ) -> Lazy:
     table = trace.lazy(weight)
     require(max_norm is None and table.rank == 2)
+    require(not trace.needs_gradient(table) or (padding_idx is None and not scale_grad_by_freq and not sparse))
     return _gather(trace, table, 0, 1, _indices(trace, input))

@@ -22,10 +22,20 @@ from headrace.capture.rules.table import (
 )
 
 
-@lowers("F.dropout", "F.dropout1d", "F.dropout2d", "F.dropout3d")
-def dropout(trace: Trace, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+@lowers("F.dropout1d", "F.dropout2d", "F.dropout3d")
+def idle_dropout(trace: Trace, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     require(0 <= p <= 1 and (not training or p == 0))
     return input
+
+
+@lowers("F.dropout")
+def dropout(trace: Trace, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    if not training or p == 0:
+        return idle_dropout(trace, input, p, training)
+    x = trace.lazy(input)
+    require(0 < p < 1 and not inplace and x.dtype in COMPUTE_FLOATS)
+    kept = arithmetic.multiply(trace, x, trace.kept_by_dropout(x, p))
+    return arithmetic.multiply(trace, kept, 1 / (1 - p))
 
 
 def _norm_operands(trace: Trace, name: str, input: Any, weight: Any, bias: Any) -> tuple[Lazy, int, int, int]:

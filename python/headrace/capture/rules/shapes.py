@@ -77,7 +77,7 @@ def squeeze(trace: Trace, input: Any, dim: Any = None) -> Lazy:
 @lowers("detach", "Tensor.data")
 def detach(trace: Trace, input: Any) -> Lazy:
     x = trace.lazy(input)
-    return x.permute(list(range(x.rank)))
+    return x.detach() if trace.needs_gradient(x) else x.permute(list(range(x.rank)))
 
 
 @lowers("permute")

@@ -61,6 +61,7 @@ def _then(trace: Trace, spectrum: _Spectrum, function: Callable[..., Any], *args
 def fftn(trace: Trace, input: Any, *, dim: Any) -> Lazy:
     require(trace.lazy(input).dtype == torch.float32 and not torch.is_autocast_enabled("cpu"))
     _require_image_axes(input, dim)
+    require(not trace.needs_gradient(input))
     image = trace.frozen(input)
     return _then(trace, _Spectrum(torch.fft.fftn, (), image), torch.fft.fftn, image, None, dim)
 

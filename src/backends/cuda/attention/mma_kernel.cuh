@@ -7,87 +7,9 @@
 // them.
 #pragma once
 
-#include <cfloat>
-
-#include "backends/cuda/attention/mma_tiles.cuh"
+#include "backends/cuda/attention/mma_masks.cuh"
 
 namespace headrace::cuda {
-
-// What a mask element adds to a score, in units of log2.
-template <class Element>
-__device__ __forceinline__ float mask_term(Element element) {
-  if constexpr (std::is_same_v<Element, bool>) {
-    return element ? 0.0F : -INFINITY;
-  } else {
-    // Models mask with the type's lowest number. It has to stay finite: a whole row of it attends to every key alike.
-    const auto term = static_cast<float>(element);
-    const float scaled = term * kLog2E;
-    return scaled == -INFINITY && term != -INFINITY ? -FLT_MAX : scaled;
-  }
-}
-
-// Where a warp's tile of scores lies.
-struct ScorePlace {
-  int64_t mask_offset;  // Of the head.
-  int64_t first_query, first_key;
-  int keys;  // How many of the tile's exist.
-};
-
-// Rows and columns past the end repeat the last one, so that no load needs a branch; they are dropped later.
-// The loop stays rolled, which puts the terms on the stack: unrolled, it makes unmasked problems spill registers too.
-template <class Element, class Tiling>
-__device__ __forceinline__ void read_mask(ScoreFragments<Tiling>& terms, const AttentionProblem& problem,
-                                          const ScorePlace& place) {
-  const AttentionMask& mask = problem.mask;
-  const Element* const first_column =
-      static_cast<const Element*>(mask.data) + place.mask_offset + place.first_key * mask.key_stride;
-#pragma unroll 8
-  for (int i = 0; i < Tiling::kTileKeys / 2; ++i) {
-    const int column = min(first_fragment_column() + fragment_column_offset(i), place.keys - 1);
-#pragma unroll
-    for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
-      const int64_t query = min(place.first_query + 16 * tile + fragment_row(fragment_half(i)), problem.queries - 1);
-      terms[tile][i] = mask_term(first_column[query * mask.query_stride + column * mask.key_stride]);
-    }
-  }
-}
-
-// Applies the mask, causality and the end of the keys. Returns the factor that the scores still lack.
-template <class Tiling>
-__device__ __forceinline__ float restrict_scores(ScoreFragments<Tiling>& scores, const AttentionProblem& problem,
-                                                 const ScorePlace& place) {
-  using T = typename Tiling::T;
-  float factor = problem.log2_scale;
-  // Leaving the factor to the softmax saves an instruction a score, but costs the last bits of very large scores.
-  if (!SixteenBitFloat<T> || problem.mask.data != nullptr || !(factor > 0)) {
-#pragma unroll
-    for (int tile = 0; tile < Tiling::kRowTiles; ++tile) scale_rows(scores[tile], {factor, factor});
-    factor = 1;
-  }
-  const int64_t causal_end = problem.causal ? place.first_query + 1 - place.first_key : Tiling::kTileKeys;
-  const int first_row_end = static_cast<int>(min(causal_end, int64_t{place.keys}));
-  if (problem.mask.data == nullptr && first_row_end == Tiling::kTileKeys) return factor;
-
-  if (problem.mask.data != nullptr) {
-    ScoreFragments<Tiling> terms;
-    if (problem.mask.is_bool) {
-      read_mask<bool, Tiling>(terms, problem, place);
-    } else {
-      read_mask<T, Tiling>(terms, problem, place);
-    }
-#pragma unroll
-    for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
-#pragma unroll
-      for (int i = 0; i < Tiling::kTileKeys / 2; ++i) scores[tile][i] += terms[tile][i];
-    }
-  }
-#pragma unroll
-  for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
-    const int end = first_row_end + 16 * tile;
-    hide_columns(scores[tile], min(end + fragment_row(0), place.keys), min(end + fragment_row(1), place.keys));
-  }
-  return factor;
-}
 
 template <class Tiling>
 __global__ void __launch_bounds__(Tiling::kThreads) attend_with_mma(const __grid_constant__ AttentionProblem problem) {
@@ -148,11 +70,12 @@ __global__ void __launch_bounds__(Tiling::kThreads) attend_with_mma(const __grid
     } else {
       finish_values();
     }
-    if (first_key + kTileKeys < key_end) keys.template load<kTileKeys>(key_tile, first_key + kTileKeys);
 
     const int tile_keys = static_cast<int>(min(problem.keys - first_key, int64_t{kTileKeys}));
     const float factor =
         restrict_scores<Tiling>(scores, problem, {mask_offset, first_query + warp_row, first_key, tile_keys});
+    // Also after the last tile: with no branch around it, the copy mingles with the arithmetic.
+    keys.template load<kTileKeys>(key_tile, first_key + kTileKeys);
 #pragma unroll
     for (int tile = 0; tile < Tiling::kRowTiles; ++tile)
       scale_rows(results[tile], softmax[tile].absorb(scores[tile], factor));
@@ -160,6 +83,7 @@ __global__ void __launch_bounds__(Tiling::kThreads) attend_with_mma(const __grid
   }
 
   // The results leave through the queries' place, so that they are written in whole vectors.
+  wait_for_copies<0>();
   __syncthreads();
 #pragma unroll
   for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {

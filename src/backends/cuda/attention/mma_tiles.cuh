@@ -15,6 +15,7 @@ struct MmaTiling {
   static constexpr int kRowTiles = kRowTileCount;
   static constexpr int kRowWarps = kRowWarpCount;
   static constexpr int kSlices = kSliceCount;
+  static constexpr bool kIsPlain = false;
 
   static constexpr int kThreads = kWarpSize * kRowWarps * kSlices;
   static constexpr int kQueries = 16 * kRowTiles * kRowWarps;
@@ -39,6 +40,22 @@ struct MmaTiling {
   static_assert(kSharedBytes <= 99 * 1024, "sm_86, sm_89 and sm_120 allow a block no more");
 };
 
+// The same tiling, for plain problems only. Without the code for the others it has registers for wider tiles.
+template <class Tiling, bool kHoldsQueries = Tiling::kQueriesInRegisters>
+struct Plain : Tiling {
+  static constexpr bool kIsPlain = true;
+  static constexpr bool kQueriesInRegisters = kHoldsQueries;
+};
+
+// copy_async where `wanted` is set, in one instruction and with no branch.
+__device__ __forceinline__ void copy_async_if(bool wanted, uint32_t to_shared, const void* from_global, bool inside) {
+  asm volatile(
+      "{ .reg .pred wanted, outside; setp.ne.b32 wanted, %2, 0; setp.eq.b32 outside, %3, 0;\n"
+      "@wanted cp.async.cg.shared.global [%0], [%1], 16, outside; }" ::"r"(to_shared),
+      "l"(from_global), "r"(static_cast<int>(wanted)), "r"(static_cast<int>(inside))
+      : "memory");
+}
+
 // The tokens of one head in global memory, which the whole block copies a tile at a time.
 template <class Tiling>
 class HeadRows {
@@ -57,7 +74,9 @@ class HeadRows {
   __device__ __forceinline__ void load(std::byte* tile, int64_t first_token) const {
     visit<kRows>(
         tile, first_token,
-        [](std::byte* shared, const T* global, bool inside) { copy_async(shared_address(shared), global, inside); },
+        [](std::byte* shared, const T* global, bool inside, bool in_tile) {
+          copy_async_if(in_tile, shared_address(shared), global, inside);
+        },
         [](T* shared, const T* global, bool inside) { *shared = inside ? *global : T(0.0F); });
     commit_copies();
   }
@@ -66,8 +85,8 @@ class HeadRows {
   __device__ __forceinline__ void store(std::byte* tile, int64_t first_token) const {
     visit<kRows>(
         tile, first_token,
-        [](const std::byte* shared, T* global, bool inside) {
-          if (inside) *reinterpret_cast<uint4*>(global) = *reinterpret_cast<const uint4*>(shared);
+        [](const std::byte* shared, T* global, bool inside, bool in_tile) {
+          if (inside && in_tile) *reinterpret_cast<uint4*>(global) = *reinterpret_cast<const uint4*>(shared);
         },
         [](const T* shared, T* global, bool inside) {
           if (inside) *global = *shared;
@@ -81,7 +100,7 @@ class HeadRows {
     const int thread = static_cast<int>(threadIdx.x);
     const int rows = static_cast<int>(min(tokens_ - first_token, int64_t{kRows}));
     T* const corner = first_ + first_token * stride_;
-    if (!vector_rows_) {
+    if (!Tiling::kIsPlain && __builtin_expect(!vector_rows_, 0)) {
 #pragma unroll 1
       for (int i = thread; i < kRows * Tiling::kHeadSize; i += Tiling::kThreads) {
         const int row = i / Tiling::kHeadSize;
@@ -97,14 +116,16 @@ class HeadRows {
     constexpr int kPassRows = Tiling::kThreads / kRowVectors;
     const int row = threadIdx.x / kRowVectors;
     const int column = threadIdx.x % kRowVectors * kVectorSize;
-    if (Tiling::kThreads % kRowVectors != 0 && row >= kPassRows) return;
+    const bool has_row = Tiling::kThreads % kRowVectors == 0 || row < kPassRows;
     const int rows_left = column < size_ ? rows - row : 0;
     std::byte* const shared = tile + row * Tiling::kRowBytes + column * sizeof(T);
-    T* global = corner + row * stride_ + column;
+    auto global = reinterpret_cast<uintptr_t>(corner + row * stride_ + column);
 #pragma unroll
-    for (int pass = 0; pass < kRows; pass += kPassRows, global += kPassRows * stride_) {
-      if (pass + kPassRows <= kRows || row < kRows - pass)
-        on_vector(shared + pass * Tiling::kRowBytes, global, pass < rows_left);
+    for (int pass = 0; pass < kRows; pass += kPassRows, global += kPassRows * sizeof(T) * stride_) {
+      // Otherwise the compiler works each pass's address out afresh, in several instructions.
+      asm("" : "+l"(global));
+      on_vector(shared + pass * Tiling::kRowBytes, reinterpret_cast<T*>(global), pass < rows_left,
+                has_row && (pass + kPassRows <= kRows || row < kRows - pass));
     }
   }
 

@@ -78,6 +78,18 @@ __device__ __forceinline__ void sum_over_slices(float (&scores)[kCount], float4*
   }
 }
 
+__device__ __forceinline__ float power_of_two(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
+// The sum over the four lanes that share a row.
+__device__ __forceinline__ float sum_over_row(float part) {
+  part += __shfl_xor_sync(kWholeWarp, part, 1);
+  return part + __shfl_xor_sync(kWholeWarp, part, 2);
+}
+
 class RunningSoftmax {
  public:
   // Replaces each score by 2^(factor * score - the row's peak so far), where `factor` is positive. Returns the
@@ -110,16 +122,12 @@ class RunningSoftmax {
   // The factors that make each row's weights add up to one; zero for a row that has none.
   __device__ __forceinline__ float2 normalizers() const { return {normalizer(totals_[0]), normalizer(totals_[1])}; }
 
- private:
-  __device__ __forceinline__ static float power_of_two(float exponent) {
-    float power;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-    return power;
-  }
+  __device__ __forceinline__ float peak(int half) const { return peaks_[half]; }
+  __device__ __forceinline__ float total(int half) const { return sum_over_row(totals_[half]); }
 
+ private:
   __device__ __forceinline__ static float normalizer(float total) {
-    total += __shfl_xor_sync(kWholeWarp, total, 1);
-    total += __shfl_xor_sync(kWholeWarp, total, 2);
+    total = sum_over_row(total);
     return total == 0 ? 0.0F : __fdividef(1.0F, total);
   }
 

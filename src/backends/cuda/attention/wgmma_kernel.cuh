@@ -10,7 +10,6 @@
 
 #include "backends/cuda/attention/softmax.cuh"
 #include "backends/cuda/attention/wgmma_pipeline.cuh"
-#include "backends/cuda/tensor_map.h"
 
 namespace headrace::cuda {
 
@@ -248,12 +247,7 @@ __global__ void __launch_bounds__(Tiling::kThreads, 1)
 template <class Tiling>
 void launch_wgmma_attention(const AttentionProblem& problem, const DeviceInfo& device, cudaStream_t stream) {
   const auto map_of = [&](const HeadTensor& tensor, int64_t tokens, int box_tokens) {
-    return make_tensor_map(std::is_same_v<typename Tiling::T, __half> ? DType::kFloat16 : DType::kBFloat16, tensor.data,
-                           {{problem.head_size, 1, kPanelSize},
-                            {tokens, tensor.token_stride, box_tokens},
-                            {problem.heads, tensor.head_stride},
-                            {problem.batch, tensor.batch_stride}},
-                           kPanelRowBytes);
+    return head_map<typename Tiling::T>(problem, tensor, tokens, box_tokens);
   };
   const int64_t query_blocks = ceil_div(problem.queries, Tiling::kQueries);
   const WgmmaAttentionArguments arguments{

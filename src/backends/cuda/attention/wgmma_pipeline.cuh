@@ -6,6 +6,7 @@
 #include "backends/cuda/attention/problem.h"
 #include "backends/cuda/hopper.cuh"
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/tensor_map.h"
 
 namespace headrace::cuda {
 
@@ -60,6 +61,17 @@ struct WgmmaTiling {
   static_assert(kKeyStages >= 2 && kTileKeys % 16 == 0 && kPanels % kSlices == 0);
 };
 
+// For copies of one panel of `box_tokens` tokens.
+template <SixteenBitFloat T>
+CUtensorMap head_map(const AttentionProblem& problem, const HeadTensor& tensor, int64_t tokens, int box_tokens) {
+  return make_tensor_map(std::is_same_v<T, __half> ? DType::kFloat16 : DType::kBFloat16, tensor.data,
+                         {{problem.head_size, 1, kPanelSize},
+                          {tokens, tensor.token_stride, box_tokens},
+                          {problem.heads, tensor.head_stride},
+                          {problem.batch, tensor.batch_stride}},
+                         kPanelRowBytes);
+}
+
 struct WgmmaAttentionArguments {
   CUtensorMap query, key, value, result;  // Axes: size, token, head, batch.
   int heads, keys;
@@ -98,9 +110,9 @@ class TileRing {
   __device__ __forceinline__ void wait_until_filled() const { filled().wait(parity_); }
 
   // The loader's first step on a tile.
-  __device__ __forceinline__ void claim() const {
+  __device__ __forceinline__ void claim(uint32_t bytes = kTileBytes) const {
     released().wait(parity_ ^ 1);
-    filled().arrive_expecting(kTileBytes);
+    filled().arrive_expecting(bytes);
   }
 
   // A whole warp's last step on a tile.

@@ -69,6 +69,13 @@ void bind_runtime(nb::module_& module) {
   module.def("open_device", open_device, WithoutGil());
   module.attr("cancel_check") = nb::borrow(cancel_check());
 
+  module.def(
+      "require_fit",
+      [](const std::shared_ptr<Tenant>& tenant, const Graph& graph, const Addresses& inputs) {
+        require_fit(tenant, graph, to_pointers(inputs));
+      },
+      WithoutGil());
+
   nb::class_<PythonExecutable>(module, "Executable")
       .def(nb::init<const std::shared_ptr<Device>&, const Graph&, std::optional<int64_t>>(), nb::arg(), nb::arg(),
            nb::arg("arena_limit_bytes") = nb::none())

@@ -212,6 +212,8 @@ class Budget:
     def is_short_of_memory(self) -> bool: ...
 
 def make_budget(device: Device, limit_bytes: int | None, /) -> Budget: ...
+def require_fit(tenant: Tenant, graph: Graph, inputs: Sequence[int], /) -> None:
+    """Raises the OutOfMemoryError that a run on inputs like these would meet. Runs and moves nothing."""
 
 class Tracker:
     """Follows a graph as it grows, and knows which values depend on an input that wants a gradient."""

@@ -13,6 +13,7 @@ from headrace.capture.recorder import ORDINARY_TYPES
 from headrace.errors import UsageError
 from headrace.gradients.timeline import TIMELINE
 from headrace.programs import Policy
+from headrace.rehearsal import Rehearsal, denoisers_of
 from headrace.reporting import Report
 from headrace.runner import Runner
 from headrace.sizes import parse_bytes
@@ -58,6 +59,8 @@ def accelerate(
         runner = Runner(model, policy, replay, history)
         runner.programs_on(hosts.home_device(model))
         Attachment(model, hosts.entry_points(model), runner)
+    for model in tenancies.keys() & denoisers_of(target):
+        tenancies[model].before_call = Rehearsal(target)
     return target
 
 

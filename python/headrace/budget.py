@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -108,18 +108,27 @@ class Tenancy:
         self.budget = budget
         self.is_awake = budget.limit_bytes is not None
         self.last_call_time = 0.0
+        self.before_call: Callable[[], None] | None = None
         self._model = model
         self._tenants: dict[torch.device, _core.Tenant] = {}
         self._addresses: Sequence[int] = ()
-        self._has_changed = False
-        self._is_cramped = False
+        self._move_due_on: torch.device | None = None
         self._running_calls = 0
         self._lock = threading.RLock()
         if not self.is_awake:
             budget.tenancies.add(self)
 
     def __enter__(self) -> None:
+        if self.before_call:
+            self.before_call()
         with self._lock:
+            # Not left to `follow`, which a call that is queued on a guess never reaches.
+            if self._move_due_on and not (self._running_calls or torch.cuda.is_current_stream_capturing()):
+                device, self._move_due_on = self._move_due_on, None
+                if self.is_awake:
+                    self._gather([*self._model.parameters(), *self._model.buffers()], device)
+                else:
+                    self.load(device, whole=False)
             self._running_calls += 1
 
     def __exit__(self, *_error: object) -> None:
@@ -133,7 +142,8 @@ class Tenancy:
 
     def note_cramped(self) -> None:
         """A running call has its weights' addresses in hand, so they move at the start of the next."""
-        self._is_cramped = True
+        if not self.is_awake and (device := hosts.home_device(self._model)).type == "cuda":
+            self._move_due_on = device
 
     def tenant(self, device: torch.device) -> _core.Tenant:
         with self._lock:
@@ -191,34 +201,38 @@ class Tenancy:
     def follow(self, state: _core.Snapshot, device: torch.device, is_new: bool) -> bool:
         """Before a call, takes account of weights that were replaced since the last. True if it has moved any."""
         with self._lock:
-            self._has_changed |= state.addresses != self._addresses
-            self._addresses = state.addresses
+            has_changed, self._addresses = state.addresses != self._addresses, state.addresses
             if not self.is_awake:
-                if device.type != "cuda" or self._running_calls > 1:
-                    return False
-                if not (self._is_cramped or (is_new and self._finds_card_full(device))):
+                if device.type != "cuda" or self._running_calls > 1 or not (is_new and self._finds_card_full(device)):
                     return False
                 self.load(device, whole=False)
                 return True
-            if not self._has_changed:
+            if not has_changed:
                 return False
-            # Another call has the present addresses in hand, so the move is left to one that runs alone.
-            self._has_changed = self._running_calls > 1
-            loose = {id(tensor): tensor.nbytes for tensor in self._count(state.tensors, device)}
-            if not loose or self._has_changed:
-                return False
-            largest_bytes = _LARGEST_FIXED_PART * (self.budget.limit_bytes or self.budget.on(device).room_bytes())
-            if sum(loose.values()) <= largest_bytes:
-                return False
-            weights = [weight for weight in _movable_weights(self._model) if id(weight) in loose]
-            if (moving_bytes := sum(weight.nbytes for weight in weights)) <= largest_bytes:
-                return False
-            self.tenant(device).set_fixed_bytes(sum(loose.values()) - moving_bytes)
-            try:
-                self._move_in(weights, device)
-            finally:
+            if self._running_calls > 1:
+                # Another call has the present addresses in hand, so the move is left to one that runs alone.
                 self._count(state.tensors, device)
-            return True
+                self._move_due_on = device if device.type == "cuda" else None
+                return False
+            return self._gather(state.tensors, device)
+
+    def _gather(self, tensors: Sequence[torch.Tensor], device: torch.device) -> bool:
+        """Counts the weights that are in no block, and puts them in blocks if they are many. True if it has."""
+        loose = {id(tensor): tensor.nbytes for tensor in self._count(tensors, device)}
+        if not loose:
+            return False
+        largest_bytes = _LARGEST_FIXED_PART * (self.budget.limit_bytes or self.budget.on(device).room_bytes())
+        if sum(loose.values()) <= largest_bytes:
+            return False
+        weights = [weight for weight in _movable_weights(self._model) if id(weight) in loose]
+        if (moving_bytes := sum(weight.nbytes for weight in weights)) <= largest_bytes:
+            return False
+        self.tenant(device).set_fixed_bytes(sum(loose.values()) - moving_bytes)
+        try:
+            self._move_in(weights, device)
+        finally:
+            self._count(tensors, device)
+        return True
 
     def _finds_card_full(self, device: torch.device) -> bool:
         if self.budget.on(device).room_bytes() >= _LEAST_ROOM_BYTES:

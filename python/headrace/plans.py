@@ -1,17 +1,35 @@
 """A graph's executable, which is made again whenever the memory that it can have has changed enough."""
 
+import contextlib
+import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from headrace import _core, devices, spill
 from headrace.budget import WHAT_IS_FREE, Tenancy
-from headrace.errors import OutOfMemoryError
+from headrace.errors import Error, OutOfMemoryError
 from headrace.reporting import Report
 
 _Arguments = tuple[Sequence[int], Sequence[int], Sequence[float], int]
+_thread = threading.local()
+
+
+class _RehearsedError(Error):
+    """Ends a call whose first plan would fit."""
+
+
+@contextlib.contextmanager
+def rehearsing() -> Iterator[None]:
+    """A call inside ends where it would first launch: quietly, or with the OutOfMemoryError that it would meet."""
+    try:
+        _thread.is_rehearsing = True
+        with contextlib.suppress(_RehearsedError):
+            yield
+    finally:
+        _thread.is_rehearsing = False
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,9 @@ class Plan:
         self, inputs: Sequence[int], outputs: Sequence[int], numbers: Sequence[float], weight_bytes: int
     ) -> None:
         try:
+            if getattr(_thread, "is_rehearsing", False):
+                self._require_fit(inputs)
+                raise _RehearsedError
             executable = self._run((inputs, outputs, numbers, devices.current_stream(self._device)))
         except OutOfMemoryError as error:
             raise devices.TorchOutOfMemoryError(*error.args) from None
@@ -97,12 +118,21 @@ class Plan:
         built.executable.run(*arguments)
         self._report.graph_launches += built.executable.replays() - replays
 
+    def _require_fit(self, inputs: Sequence[int]) -> None:
+        built, free_bytes = self._built, devices.open_device(self._device).free_bytes()
+        if built is None or built.is_fitted or self._is_awake() or self._growth_bytes(built) > free_bytes:
+            _core.require_fit(self._tenant_with_most_room(inputs), self._graph, inputs)
+
     def _fit(self, inputs: Sequence[int]) -> _Built:
+        return _Built.of(_core.Executable(self._tenant_with_most_room(inputs), self._graph, inputs), is_fitted=True)
+
+    def _tenant_with_most_room(self, inputs: Sequence[int]) -> _core.Tenant:
+        """On a full card, empties PyTorch's cache and lets idle models' weights move."""
         tenancy, device = self._tenancy, self._device
         budget = (tenancy.budget if tenancy else WHAT_IS_FREE).on(device)
         tenant = tenancy.tenant(device) if tenancy else budget.add_tenant()
         if device.type != "cuda" or not budget.is_short_of_memory():
-            return _Built.of(_core.Executable(tenant, self._graph, inputs), is_fitted=True)
+            return tenant
         spill.make_room(0, device.index)
         if tenancy and tenancy.budget is WHAT_IS_FREE and tenancy.budget.has_dormant_models():
             whole = _core.Executable(devices.open_device(device), self._graph)
@@ -110,4 +140,4 @@ class Plan:
             tenancy.budget.wake_idle(device, wanted_bytes - budget.room_bytes(), inputs)
             if whole.arena_bytes() > budget.room_bytes():
                 tenancy.note_cramped()
-        return _Built.of(_core.Executable(tenant, self._graph, inputs), is_fitted=True)
+        return tenant

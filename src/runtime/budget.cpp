@@ -214,8 +214,7 @@ bool Budget::is_ready(const Needs& needs, int64_t argument_bytes) const {
              allowed_bytes(limit_bytes_, argument_bytes);
 }
 
-void Budget::make_room(const Tenant& tenant, const Needs& needs, int64_t room_bytes) {
-  const std::scoped_lock lock(device_->mutex_);
+Blocks Budget::leaving_blocks(const Tenant& tenant, const Needs& needs, int64_t room_bytes) const {
   const auto& [resident, arena_bytes, host_bytes] = needs;
   const std::set<std::shared_ptr<Block>> needed(resident.begin(), resident.end());
   Blocks others = movable_blocks();
@@ -234,10 +233,24 @@ void Budget::make_room(const Tenant& tenant, const Needs& needs, int64_t room_by
     new_host_bytes += others[leaving]->has_host_memory ? 0 : others[leaving]->bytes;
   }
   require_host(new_host_bytes + std::max<int64_t>(0, host_bytes - host_arena_bytes()));
+  others.resize(leaving);
+  return others;
+}
 
+void Budget::require_room(const Tenant& tenant, const Needs& needs, int64_t room_bytes) const {
+  const std::scoped_lock lock(device_->mutex_);
+  leaving_blocks(tenant, needs, room_bytes);
+}
+
+void Budget::make_room(const Tenant& tenant, const Needs& needs, int64_t room_bytes) {
+  const std::scoped_lock lock(device_->mutex_);
+  const auto& [resident, arena_bytes, host_bytes] = needs;
+  const Blocks leaving = leaving_blocks(tenant, needs, room_bytes);
+  int64_t spare_bytes = room_bytes - total_bytes(movable_blocks());
+  for (const auto& block : resident) spare_bytes -= block->place == Place::kHost ? block->bytes : 0;
   Arena& arena = *device_->arena_;
   if (arena.size_bytes() > std::max(spare_bytes, arena_bytes)) arena.resize(arena_bytes);
-  for (size_t i = 0; i < leaving; ++i) others[i]->move_to(Place::kHost);
+  for (const auto& block : leaving) block->move_to(Place::kHost);
   for (const auto& block : resident) block->move_to(Place::kDevice);
   if (host_bytes <= host_arena_bytes()) return;
   HostArena& host = *host_arena_.lock();

@@ -95,6 +95,8 @@ class Budget : public std::enable_shared_from_this<Budget> {
   // Brings blocks to the device, leaves space for the arena, all within `room_bytes`, and grows the host arena. The
   // arena's idle part goes first, then idle models, then the tenant's other blocks.
   void make_room(const Tenant& tenant, const Needs& needs, int64_t room_bytes);
+  // Throws OutOfMemoryError if the host has too little for that.
+  void require_room(const Tenant& tenant, const Needs& needs, int64_t room_bytes) const;
   std::shared_ptr<HostArena> host_arena();
   int64_t host_arena_bytes() const;
   // Frees the host arena, and what is kept for blocks that are on the device. False if there was none.
@@ -105,6 +107,8 @@ class Budget : public std::enable_shared_from_this<Budget> {
 
  private:
   Blocks living_blocks() const;
+  // Those that `make_room` sends to the host. Throws as `require_room` does.
+  Blocks leaving_blocks(const Tenant& tenant, const Needs& needs, int64_t room_bytes) const;
   int64_t loose_bytes() const;
   // With the blocks on a device whose pages cannot move.
   int64_t fixed_bytes() const;

@@ -32,12 +32,30 @@ class Fitter {
   }
 
   std::unique_ptr<Executable> fit() && {
+    choose();
+    best_.executable->keep_within(std::move(best_.residency));
+    return std::move(best_.executable);
+  }
+
+  void require_fit() && {
+    choose();
+    budget_.require_room(*tenant_, best_.residency->needs(inputs_), room_bytes_);
+  }
+
+ private:
+  struct Candidate {
+    std::unique_ptr<Executable> executable;
+    std::unique_ptr<Residency> residency;
+  };
+
+  // Sets `best_`, or refuses.
+  void choose() {
     const Pager* pager = budget_.device()->pager();
     int64_t arena_limit_bytes = room_bytes_ - block_bytes_;
     Candidate split;
     if (block_bytes_ == 0 || (arena_limit_bytes >= room_bytes_ / kRoomPerLeastArenaByte && pager->moves_pages())) {
       split = make(arena_limit_bytes, OnHost::kNothing);
-      if (split.executable->arena_bytes() <= arena_limit_bytes && offer(split, OnHost::kWeights)) return finish();
+      if (split.executable->arena_bytes() <= arena_limit_bytes && offer(split, OnHost::kWeights)) return;
     } else {
       arena_limit_bytes = room_bytes_ / 2;
     }
@@ -51,23 +69,17 @@ class Fitter {
     if (split.executable && split.executable->split_ops() == 0) split = {};
     for (const OnHost on_host : {OnHost::kWeights, OnHost::kActivationsToo}) {
       const bool whole_fits = offer(whole, on_host);
-      if ((split.executable && offer(split, on_host)) || whole_fits) return finish();
+      if ((split.executable && offer(split, on_host)) || whole_fits) return;
     }
 
     // Some step's own operands are too large. The last attempt does not depend on the room, so that a budget that a
     // refusal names is sure to do.
     for (const int64_t limit_bytes : {room_bytes_ / 2, int64_t{0}}) {
       split = make(limit_bytes, OnHost::kActivationsToo);
-      if (offer(split, OnHost::kActivationsToo)) return finish();
+      if (offer(split, OnHost::kActivationsToo)) return;
     }
     budget_.refuse(least_bytes_, argument_bytes_);
   }
-
- private:
-  struct Candidate {
-    std::unique_ptr<Executable> executable;
-    std::unique_ptr<Residency> residency;
-  };
 
   Candidate make(std::optional<int64_t> arena_limit_bytes, OnHost on_host) const {
     return {std::make_unique<Executable>(budget_.device(), graph_, arena_limit_bytes, on_host)};
@@ -89,11 +101,6 @@ class Fitter {
     return true;
   }
 
-  std::unique_ptr<Executable> finish() {
-    best_.executable->keep_within(std::move(best_.residency));
-    return std::move(best_.executable);
-  }
-
   const std::shared_ptr<Tenant>& tenant_;
   const Budget& budget_;
   const Graph& graph_;
@@ -111,6 +118,10 @@ class Fitter {
 std::unique_ptr<Executable> fit_to_budget(const std::shared_ptr<Tenant>& tenant, const Graph& graph,
                                           std::span<const void* const> inputs) {
   return Fitter(tenant, graph, inputs).fit();
+}
+
+void require_fit(const std::shared_ptr<Tenant>& tenant, const Graph& graph, std::span<const void* const> inputs) {
+  Fitter(tenant, graph, inputs).require_fit();
 }
 
 }  // namespace headrace

@@ -14,6 +14,8 @@ class Residency {
 
   // Plans for these inputs and this room, and moves nothing. If nothing fits, the smallest plan is returned.
   const StreamedPlan& plan_for(std::span<const void* const> inputs, int64_t room_bytes);
+  // Of the last plan made, for the same inputs.
+  Needs needs(std::span<const void* const> inputs) { return needs_among(locate(inputs)); }
   // Makes room for a run on these inputs, or throws OutOfMemoryError. Needs the device's mutex held.
   void settle(std::span<const void* const> inputs);
   // What to run after `settle`. It is another object whenever it has changed.

@@ -259,5 +259,5 @@ def test_replaced_weights_do_not_move_under_another_call():
     with attachment_of(model).runner.tenancy:  # As a call on another thread would.
         assert_close(model(x), plain(x))
         assert [weight.data_ptr() for weight in model.parameters()] == addresses
-    assert_close(model(x[:8]), plain(x[:8]))
+    assert_close(model(x), plain(x))
     assert not any(weight.untyped_storage().resizable() for weight in model.parameters())

@@ -13,6 +13,7 @@ from torch import nn
 
 import headrace
 from headrace import devices
+from headrace.attachment import attachment_of
 from headrace.bench.card import card_with_only
 from helpers import assert_close, assert_native, twins
 from stacks import GPU, MIB, Pipeline, needs_the_card_alone, rows, stack
@@ -124,3 +125,16 @@ def test_model_on_a_card_that_has_filled_up_streams_its_own_weights_at_a_new_siz
         result = model(x)
     assert_close(result, expected)
     assert headrace.report(model).streamed_bytes > 0
+
+
+@on_a_card_to_itself
+def test_weights_of_a_cramped_model_move_at_its_next_call_of_the_same_size():
+    plain, model = twins(stack(128).cuda())
+    x = rows(8192)
+    expected = plain(x).cpu()
+    model(x)
+    attachment_of(model).runner.release()
+    with card_with_only(56 * MIB, GPU):
+        for _ in range(3):
+            assert_close(model(x).cpu(), expected)
+    assert not any(weight.untyped_storage().resizable() for weight in model.parameters())

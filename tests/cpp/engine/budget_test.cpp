@@ -248,9 +248,11 @@ TEST_F(Budgets, CallThatTheHostCannotMakeRoomForMovesNothingAndTheNextWorks) {
   Model first(budget_of(24 * kLayerBytes), 12);
   Model second(*budget, 13);
   card.host_capacity_bytes = kHostMarginBytes + card.host_bytes;
+  EXPECT_THROW(second.rehearse(), OutOfMemoryError);
   EXPECT_THROW(second.run(), OutOfMemoryError);
-  EXPECT_EQ(card.moves, 0);
   card.host_capacity_bytes *= 2;
+  second.rehearse();
+  EXPECT_EQ(card.moves, 0);
   second.run();
 }
 

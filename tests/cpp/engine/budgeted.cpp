@@ -59,6 +59,8 @@ void Budgeted::load() {
 
 void Budgeted::fit() { executable = fit_to_budget(tenant, case_.graph, addresses); }
 
+void Budgeted::rehearse() const { require_fit(tenant, case_.graph, addresses); }
+
 const Executable& Budgeted::run(std::function<void()> poll) {
   std::vector<std::vector<float>> results;
   std::vector<void*> outputs;

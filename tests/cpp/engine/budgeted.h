@@ -16,6 +16,7 @@ class Budgeted {
   // Puts the weights in new blocks.
   void load();
   void fit();
+  void rehearse() const;
   // Fails the test unless the results are right.
   const Executable& run(std::function<void()> poll = {});
   WeightUsage usage() const { return tenant->budget->usage(tenant.get()); }

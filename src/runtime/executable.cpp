@@ -51,8 +51,9 @@ Executable::Executable(std::shared_ptr<Device> device, Graph graph, std::optiona
     return on_host == OnHost::kActivationsToo ? plan_offload(*plan_, {}, 0).device_bytes : plan_->arena_bytes;
   };
   if (arena_limit_bytes && needed_bytes() > *arena_limit_bytes) {
+    const Plan whole = *plan_;
     const SplitGraph split = split_to_fit(
-        graph, needed_bytes(), *arena_limit_bytes,
+        graph, whole, needed_bytes(), *arena_limit_bytes,
         [&](const Graph& candidate) {
           prepare(candidate);
           return needed_bytes();

@@ -22,10 +22,10 @@ int64_t least_capacity(std::span<const split::Task> tasks) {
 
 }  // namespace
 
-SplitGraph split_to_fit(const Graph& graph, int64_t whole_bytes, int64_t limit_bytes, const MeasureArena& measure,
-                        Stored stored) {
-  const split::Survey survey(graph, stored);
-  // Estimates leave out scratch, copies and gaps, so only the real plan can say whether a choice fits.
+SplitGraph split_to_fit(const Graph& graph, const Plan& whole, int64_t whole_bytes, int64_t limit_bytes,
+                        const MeasureArena& measure, Stored stored) {
+  const split::Survey survey(graph, whole, stored);
+  // Estimates leave out copies and gaps, so only the real plan can say whether a choice fits.
   int64_t capacity_bytes = limit_bytes;
   while (const auto stages = split::choose_stages(survey.tasks, capacity_bytes)) {
     SplitGraph candidate = split::write_strips(graph, survey, *stages);
@@ -37,22 +37,15 @@ SplitGraph split_to_fit(const Graph& graph, int64_t whole_bytes, int64_t limit_b
   // These attempts do not depend on the limit. The tightest estimate need not give the smallest plan.
   SplitGraph smallest{graph};
   int64_t smallest_bytes = whole_bytes;
-  // What is left over may be the scratch of an op that runs whole, so the later ones allow for some.
-  for (const int64_t scratch_per_result_byte : {0, 4}) {
-    std::vector<split::Task> tasks = survey.tasks;
-    for (split::Task& task : tasks) {
-      if (graph[task.value].as<Conv2d>() != nullptr) task.unsplit_bytes += scratch_per_result_byte * task.bytes;
-    }
-    const int64_t least_bytes = least_capacity(tasks);
-    for (const int64_t slack_bytes : {least_bytes / 2, least_bytes / 4, least_bytes / 16, int64_t{0}}) {
-      const auto stages = split::choose_stages(tasks, least_bytes + slack_bytes).value();
-      SplitGraph candidate = split::write_strips(graph, survey, stages);
-      const int64_t bytes = measure(candidate.graph);
-      if (bytes <= limit_bytes) return candidate;
-      if (bytes < smallest_bytes) {
-        smallest = std::move(candidate);
-        smallest_bytes = bytes;
-      }
+  const int64_t least_bytes = least_capacity(survey.tasks);
+  for (const int64_t slack_bytes : {least_bytes / 2, least_bytes / 4, least_bytes / 16, int64_t{0}}) {
+    const auto stages = split::choose_stages(survey.tasks, least_bytes + slack_bytes).value();
+    SplitGraph candidate = split::write_strips(graph, survey, stages);
+    const int64_t bytes = measure(candidate.graph);
+    if (bytes <= limit_bytes) return candidate;
+    if (bytes < smallest_bytes) {
+      smallest = std::move(candidate);
+      smallest_bytes = bytes;
     }
   }
   return smallest;

@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "graph/graph.h"
+#include "plan/plan.h"
 
 namespace headrace {
 
@@ -18,9 +18,9 @@ enum class Stored : uint8_t { kOnDevice, kOnHost };
 // The working memory of a graph's plan, scratch included.
 using MeasureArena = std::function<int64_t(const Graph&)>;
 
-// The quickest split found whose plan fits the limit, for a graph that the passes have rewritten and that needs
-// `whole_bytes` as it is. If none fits, the smallest, which any limit that it fits will also find.
-SplitGraph split_to_fit(const Graph& graph, int64_t whole_bytes, int64_t limit_bytes, const MeasureArena& measure,
-                        Stored stored = Stored::kOnDevice);
+// The quickest split found whose plan fits the limit, for a graph that the passes have rewritten and that as it is has
+// the plan `whole` and needs `whole_bytes`. If none fits, the smallest, which any limit that it fits will also find.
+SplitGraph split_to_fit(const Graph& graph, const Plan& whole, int64_t whole_bytes, int64_t limit_bytes,
+                        const MeasureArena& measure, Stored stored = Stored::kOnDevice);
 
 }  // namespace headrace

@@ -70,7 +70,7 @@ class GrowingStage {
       theirs.halo = std::max(theirs.halo, demand.halo + halo);
     }
     const auto bytes = static_cast<double>(live_bytes_);
-    peak_bytes_ = std::max(peak_bytes_, bytes);
+    peak_bytes_ = std::max(peak_bytes_, bytes + static_cast<double>(task.scratch_bytes));
     halo_bytes_ = std::max(halo_bytes_, bytes * demand.halo);
     live_bytes_ -= task.bytes;
   }

@@ -1,6 +1,7 @@
 #include "split/survey.h"
 
 #include <algorithm>
+#include <map>
 
 #include "plan/order.h"
 #include "split/rules.h"
@@ -50,9 +51,35 @@ Cut middle_line(const Lines& lines) {
   return {lines.all.axis, lines.all.repeats, lines.count / 2 * size, (lines.count / 2 + 1) * size};
 }
 
+// A step does not say which value it computes, but the same op on the same shapes needs the same scratch.
+class KernelScratch {
+ public:
+  explicit KernelScratch(const Plan& plan) {
+    for (const Step& step : plan.steps) {
+      if (step.scratch == kNoBuffer) continue;
+      Key key{step.op.index(), {step.result.layout.shape}};
+      for (const auto& operand : step.operands) key.second.push_back(operand ? operand->layout.shape : Shape{});
+      bytes_[key] = std::max(bytes_[key], plan.buffers[step.scratch].bytes);
+    }
+  }
+
+  int64_t bytes_for(const Graph& graph, const Node& node) const {
+    Key key{node.op.index(), {node.type.shape}};
+    for (const Value operand : node.operands)
+      key.second.push_back(operand != kNoValue ? graph.shape(operand) : Shape{});
+    const auto found = bytes_.find(key);
+    return found != bytes_.end() ? found->second : 0;
+  }
+
+ private:
+  using Key = std::pair<size_t, std::vector<Shape>>;
+  std::map<Key, int64_t> bytes_;
+};
+
 }  // namespace
 
-Survey::Survey(const Graph& graph, Stored stored) : lines(find_lines(graph)) {
+Survey::Survey(const Graph& graph, const Plan& whole, Stored stored) : lines(find_lines(graph)) {
+  const KernelScratch scratch(whole);
   std::vector<std::optional<size_t>> task_of(graph.size());
   for (const Value value : execution_order(graph)) {
     const Node& node = graph[value];
@@ -61,6 +88,7 @@ Survey::Survey(const Graph& graph, Stored stored) : lines(find_lines(graph)) {
               .last_reader = tasks.size(),
               .bytes = node.type.bytes(),
               .cost = cost_of(graph, node),
+              .scratch_bytes = scratch.bytes_for(graph, node),
               .needs_statistics = node.as<GroupNorm>() != nullptr};
     for (const Value operand : node.operands) {
       if (const auto source = operand == kNoValue ? std::nullopt : task_of[source_of(graph, operand)]) {
@@ -98,6 +126,7 @@ Survey::Survey(const Graph& graph, Stored stored) : lines(find_lines(graph)) {
       const auto source = task_of[source_of(graph, node.operands[k])];
       if (source && tasks[*source].last_reader == i && tasks[*source].bytes == task.bytes) task.unsplit_bytes = 0;
     }
+    task.unsplit_bytes += task.scratch_bytes;
     if (stored == Stored::kOnDevice) {
       task.stored_bytes = task.is_output ? 0 : task.bytes;
       continue;

@@ -21,7 +21,8 @@ struct Task {
   // What holding it whole takes of the device's memory, and of time.
   int64_t stored_bytes = 0;
   double storing_cost = 0;
-  // What it takes to run unsplit, beyond what is stored already.
+  int64_t scratch_bytes = 0;  // Of its kernel, unsplit.
+  // What it takes to run unsplit, that included, beyond what is stored already.
   int64_t unsplit_bytes = 0;
   bool is_output = false;
   bool needs_statistics = false;
@@ -36,7 +37,8 @@ struct Survey {
   std::vector<Lines> lines;  // For each value.
   std::vector<Task> tasks;
 
-  Survey(const Graph& graph, Stored stored);
+  // `whole` is the plan of the graph as it is, which tells what its kernels need.
+  Survey(const Graph& graph, const Plan& whole, Stored stored);
 };
 
 }  // namespace headrace::split

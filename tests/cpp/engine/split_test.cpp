@@ -16,7 +16,7 @@ class SplitTest : public OpTest {
   int64_t check_split(const GraphCase& whole, size_t tasks, int64_t strips) const {
     SCOPED_TRACE(std::to_string(tasks) + " tasks in " + std::to_string(strips) + " strips");
     const Graph graph = run_passes(whole.graph, backend().capabilities());
-    const split::Survey survey(graph, Stored::kOnDevice);
+    const split::Survey survey(graph, Plan{}, Stored::kOnDevice);
     std::vector<split::Stage> stages;
     for (size_t begin = 0; begin < survey.tasks.size(); begin += tasks) {
       stages.push_back({begin, std::min(begin + tasks, survey.tasks.size()), strips});
@@ -127,6 +127,24 @@ TEST_P(SplitTest, RandomGraphsInAnyStages) {
     split_ops += check_split(RandomSketch(seed), 1 + seed % 11, 2 + seed % 3);
   }
   EXPECT_GT(split_ops, 8 * kGraphs);
+}
+
+TEST_P(SplitTest, SurveyCountsTheScratchOfEachKernel) {
+  const Graph graph = run_passes(decoder().graph, backend().capabilities());
+  Plan plan = make_plan(graph, backend().capabilities());
+  const auto unsplit_bytes = [&] {
+    int64_t bytes = 0;
+    for (const split::Task& task : split::Survey(graph, plan, Stored::kOnDevice).tasks) bytes += task.unsplit_bytes;
+    return bytes;
+  };
+  int64_t expected_bytes = unsplit_bytes();
+  for (size_t i = 0; i < plan.steps.size(); ++i) {
+    if (!std::holds_alternative<Conv2d>(plan.steps[i].op)) continue;
+    const int64_t scratch_bytes = 1000 * plan.steps[i].result.layout.shape.back();
+    add_scratch(plan, i, scratch_bytes);
+    expected_bytes += scratch_bytes;
+  }
+  EXPECT_EQ(unsplit_bytes(), expected_bytes);
 }
 
 TEST_P(SplitTest, APlanThatFitsIsLeftAsItIs) {

@@ -44,18 +44,18 @@ bool is_only_launcher() {
   return true;
 }
 
-void move_back() {
+void rebalance() {
   if (!is_only_launcher()) return;
-  for (Allocator* allocator : spill::allocators_in_use()) allocator->move_back();
+  for (Allocator* allocator : spill::allocators_in_use()) allocator->rebalance();
 }
 
 // The main thread makes the call between two bytecodes, and an error is raised there.
-void schedule_move_back() {
+void schedule_rebalance() {
   static std::atomic_flag is_scheduled;
   const auto run = [](void*) {
     is_scheduled.clear();
     try {
-      if (Py_IsInitialized() != 0) move_back();
+      if (Py_IsInitialized() != 0) rebalance();
       return 0;
     } catch (nb::python_error& error) {
       error.restore();
@@ -118,7 +118,7 @@ void call_if_in_use(int device_index) {
 }  // namespace
 
 void bind_spill(nb::module_& module) {
-  spill::set_move_due_listener(schedule_move_back);
+  spill::set_move_due_listener(schedule_rebalance);
   module.def("spill_callbacks", spill::torch_callbacks);
   module.def("spill_support_cudnn_benchmark", spill::support_cudnn_benchmark);
   module.def(
@@ -130,7 +130,7 @@ void bind_spill(nb::module_& module) {
   module.def("spill_reset_peaks", call_if_in_use<&Allocator::reset_peaks>);
   module.def("spill_reset_totals", call_if_in_use<&Allocator::reset_totals>);
   module.def("spill_memory_fraction", [](int index) { return spill::allocator_of(index).memory_fraction(); });
-  module.def("spill_move_back", move_back);
+  module.def("spill_rebalance", rebalance);
   module.def("spill_move_out", [](int device_index, int64_t free_bytes) {
     Allocator* const allocator = spill::find_allocator(device_index);
     if (allocator == nullptr) return;

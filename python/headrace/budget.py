@@ -149,6 +149,8 @@ class Tenancy:
         with self._lock:
             if device not in self._tenants:
                 self._tenants[device] = self.budget.on(device).add_tenant()
+                if device.type == "cuda" and hosts.is_autoencoder(self._model):
+                    self._tenants[device].set_runs_between_others(True)
             return self._tenants[device]
 
     def describe_in(self, report: Report) -> None:

@@ -120,7 +120,7 @@ def _replace_statistics(native: Any) -> None:
 
     def empty_cache() -> None:
         release_cache()
-        _core.spill_move_back()
+        _core.spill_rebalance()
 
     replacements |= {"_cuda_emptyCache": empty_cache, "_accelerator_emptyCache": empty_cache}
     for name, function in replacements.items():

@@ -6,7 +6,7 @@
 namespace headrace {
 namespace {
 
-// About what an H100 reaches.
+// About what an H100 reaches, in 16 bits.
 constexpr double kMultiplyAddsPerSecond = 250e12;
 constexpr double kDeviceBytesPerSecond = 2.5e12;
 constexpr double kLinkBytesPerSecond = 50e9;
@@ -40,8 +40,11 @@ std::vector<double> estimate_start_times(const Plan& plan) {
   std::vector<double> times{0};
   for (const Step& step : plan.steps) {
     const Layout& result = step.result.layout;
-    const double arithmetic = static_cast<double>(result.elements() * multiply_adds(step)) / kMultiplyAddsPerSecond;
-    const double traffic = 2 * static_cast<double>(result.type().bytes()) / kDeviceBytesPerSecond;
+    const double rate = kMultiplyAddsPerSecond / (result.dtype == DType::kFloat32 ? 2 : 1);
+    const double arithmetic = static_cast<double>(result.elements() * multiply_adds(step)) / rate;
+    const bool only_reads = std::holds_alternative<GroupMoments>(step.op);
+    const int64_t bytes = only_reads ? step.operands[0]->layout.type().bytes() : 2 * result.type().bytes();
+    const double traffic = static_cast<double>(bytes) / kDeviceBytesPerSecond;
     times.push_back(times.back() + kLaunchSeconds + std::max(arithmetic, traffic));
   }
   return times;

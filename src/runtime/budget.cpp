@@ -112,10 +112,18 @@ std::shared_ptr<Block> Budget::allocate(const Tenant& tenant, int64_t bytes) {
   Pager& pager = *device_->pager();
   int64_t held_bytes = total_bytes(movable_blocks()) + device_->arena_->size_bytes();
   if (!pager.moves_pages()) held_bytes += (room_bytes(0) + fixed_bytes() - loose_bytes()) / kRoomPerLeastArenaByte;
-  const Place place = held_bytes + bytes + pager.page_bytes() <= room_bytes(0) ? Place::kDevice : Place::kHost;
-  if (place == Place::kHost) require_host(bytes);
-  auto block =
-      std::make_shared<Block>(Block{pager.allocate(bytes, place), bytes, place, place == Place::kHost, &tenant});
+  std::unique_ptr<Pages> pages;
+  try {
+    if (held_bytes + bytes + pager.page_bytes() <= room_bytes(0)) pages = pager.allocate(bytes, Place::kDevice);
+  } catch (const OutOfMemoryError&) {
+    // A driver does not give away the last few pages that it counts as free.
+  }
+  const Place place = pages ? Place::kDevice : Place::kHost;
+  if (!pages) {
+    require_host(bytes);
+    pages = pager.allocate(bytes, place);
+  }
+  auto block = std::make_shared<Block>(Block{std::move(pages), bytes, place, place == Place::kHost, &tenant});
   blocks_[block->pages->address()] = block;
   return block;
 }
@@ -144,6 +152,14 @@ Blocks Budget::movable_blocks() const {
   std::erase_if(blocks,
                 [&](const auto& block) { return block->place == Place::kHost || !device_->pager()->moves_pages(); });
   return blocks;
+}
+
+int64_t Budget::others_bytes(const Tenant& tenant) const {
+  const std::scoped_lock lock(device_->mutex_);
+  Blocks blocks = living_blocks();
+  std::erase_if(blocks,
+                [&](const auto& block) { return block->tenant == &tenant || !device_->pager()->moves_pages(); });
+  return total_bytes(blocks);
 }
 
 int64_t Budget::fixed_bytes() const {

@@ -16,6 +16,8 @@ struct Tenant {
   std::shared_ptr<Budget> budget;
   // Its tensors on the device that are in no block. They count, but cannot move.
   std::atomic<int64_t> fixed_bytes = 0;
+  // It runs once between others' runs, as a VAE does, so moving their weights for it is paid for on each run.
+  std::atomic<bool> runs_between_others = false;
 };
 
 // Weights that move together. Whoever views them keeps the block alive; the budget does not.
@@ -82,6 +84,8 @@ class Budget : public std::enable_shared_from_this<Budget> {
   std::shared_ptr<Block> find(const void* address) const;
   // Those on the device that could leave it.
   Blocks movable_blocks() const;
+  // What the other tenants would hold in blocks that can move, if there were room.
+  int64_t others_bytes(const Tenant& tenant) const;
   // Of one tenant, or of all.
   WeightUsage usage(const Tenant* tenant = nullptr) const;
 

@@ -11,6 +11,10 @@ namespace {
 
 // Weights that leave less than a quarter of the room are streamed, which costs less than strips that thin.
 constexpr int64_t kRoomPerLeastArenaByte = 4;
+// Weights that give way cross the link twice, and remapping their pages takes as long again.
+constexpr int64_t kLinkBytesPerEvictedByte = 4;
+// About what a search for a split costs.
+constexpr double kSearchSecondsPerStep = 100e-6;
 
 class Fitter {
  public:
@@ -55,7 +59,10 @@ class Fitter {
     Candidate split;
     if (block_bytes_ == 0 || (arena_limit_bytes >= room_bytes_ / kRoomPerLeastArenaByte && pager->moves_pages())) {
       split = make(arena_limit_bytes, OnHost::kNothing);
-      if (split.executable->arena_bytes() <= arena_limit_bytes && offer(split, OnHost::kWeights)) return;
+      if (split.executable->arena_bytes() <= arena_limit_bytes && offer(split, OnHost::kWeights)) {
+        if (tenant_->runs_between_others) spare_others();
+        return;
+      }
     } else {
       arena_limit_bytes = room_bytes_ / 2;
     }
@@ -79,6 +86,31 @@ class Fitter {
       if (offer(split, OnHost::kActivationsToo)) return;
     }
     budget_.refuse(least_bytes_, argument_bytes_);
+  }
+
+  // Halving a decode's memory costs a few hundredths of its time, which is far less than moving that much of other
+  // models' weights. Thinner strips cost more and more.
+  void spare_others() {
+    const int64_t first_bytes = best_.executable->arena_bytes();
+    const int64_t spare_bytes = std::max<int64_t>(0, room_bytes_ - block_bytes_ - budget_.others_bytes(*tenant_));
+    const auto moving_seconds = [&](const Executable& executable) {
+      return estimate_link_seconds(kLinkBytesPerEvictedByte *
+                                   std::max<int64_t>(0, executable.arena_bytes() - spare_bytes));
+    };
+    const auto seconds = [&](const Executable& executable) {
+      return estimate_start_times(executable.plan()).back() + moving_seconds(executable);
+    };
+    const double search_seconds = kSearchSecondsPerStep * static_cast<double>(best_.executable->plan().steps.size());
+    for (const int64_t parts : {2, 3, 4}) {
+      const int64_t limit_bytes = std::max(spare_bytes, first_bytes / parts);
+      if (limit_bytes >= best_.executable->arena_bytes()) continue;
+      if (moving_seconds(*best_.executable) < search_seconds) return;
+      Candidate thinner = make(limit_bytes, OnHost::kNothing);
+      if (thinner.executable->arena_bytes() > limit_bytes) return;
+      if (seconds(*thinner.executable) >= seconds(*best_.executable)) return;
+      best_ = {};
+      offer(thinner, OnHost::kWeights);  // It fits, as the larger one did.
+    }
   }
 
   Candidate make(std::optional<int64_t> arena_limit_bytes, OnHost on_host) const {

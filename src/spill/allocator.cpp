@@ -51,12 +51,14 @@ Address Allocator::allocate(int64_t bytes, Stream stream) {
   const int64_t spilled_before = statistics_.spilled_bytes.all.current;
   pages_.add_user(*range);
   if (key.pool != PoolId{} && pools_[key.pool].used_ranges.insert(*range).second) pages_.add_user(*range);
-  blocks_.emplace(range->begin, Block{*range, bytes, key, &heap});
+  const bool has_spilled = statistics_.spilled_bytes.all.current > spilled_before;
+  blocks_.emplace(range->begin, Block{*range, bytes, key, &heap, young_.next_number(), has_spilled});
+  if (key.size_class == SizeClass::kLarge && young_.add(block_bytes)) listeners_.on_move_due();
   for (Gauges* count : {&statistics_.blocks, &statistics_.active_blocks}) count->add(key.size_class, 1);
   for (Gauges* sum : {&statistics_.block_bytes, &statistics_.active_bytes}) sum->add(key.size_class, block_bytes);
   statistics_.requested_bytes.add(key.size_class, bytes);
 
-  if (statistics_.spilled_bytes.all.current > spilled_before) listeners_.on_spill();
+  if (has_spilled) listeners_.on_spill();
   remind_of_spilled_blocks();
   return range->begin;
 }
@@ -114,6 +116,7 @@ void Allocator::empty_cache() {
   if (!captures_.empty()) return;
   finish_waiting_blocks();
   pages_.release_idle();
+  young_.forget();
   std::erase_if(heaps_, [&](const auto& entry) {
     if (!entry.second.is_unused() || pools_.contains(entry.first.pool)) return false;
     for (const Range region : entry.second.regions()) driver_.unreserve(region);
@@ -121,11 +124,38 @@ void Allocator::empty_cache() {
   });
 }
 
-void Allocator::move_back() {
+void Allocator::rebalance() {
   const std::lock_guard lock(mutex_);
   if (!captures_.empty()) return;
   collect_waiting_blocks();
-  pages_.move_back(listeners_.now() - kCalmTime);
+  const Time now = listeners_.now();
+  const int64_t reserve_bytes = young_.reserve_bytes(now);
+  const int64_t lacking_bytes = reserve_bytes > 0 ? reserve_bytes - pages_.obtainable_bytes(Place::kDevice) : 0;
+  if (lacking_bytes > 0) return pages_.move_out(resting_pages(), lacking_bytes);
+  // The margin keeps pages from going to and fro.
+  pages_.move_back(now - kCalmTime, reserve_bytes + young_.wanted_bytes() / 4);
+}
+
+std::vector<Address> Allocator::resting_pages() const {
+  struct Filling {
+    int64_t bytes = 0, newest_number = 0;
+  };
+  std::map<Address, Filling> fillings;
+  for (const auto& [begin, block] : blocks_) {
+    if (block.key.size_class != SizeClass::kLarge || young_.is_young(block.number)) continue;
+    for (Address page = begin - begin % kPageBytes; page < block.range.end(); page += kPageBytes) {
+      Filling& filling = fillings[page];
+      filling.bytes += static_cast<int64_t>(std::min(block.range.end(), page + kPageBytes) - std::max(begin, page));
+      filling.newest_number = std::max(filling.newest_number, block.number);
+    }
+  }
+  std::vector<Address> pages;
+  for (const auto& [page, filling] : fillings) {
+    if (filling.bytes == kPageBytes) pages.push_back(page);
+  }
+  std::stable_sort(pages.begin(), pages.end(),
+                   [&](Address a, Address b) { return fillings[a].newest_number > fillings[b].newest_number; });
+  return pages;
 }
 
 void Allocator::move_out(int64_t free_bytes) {
@@ -226,7 +256,11 @@ void Allocator::finish_waiting_blocks() {
 }
 
 void Allocator::recycle(const Block& block) {
-  pages_.remove_user(block.range, listeners_.now());
+  const Time now = listeners_.now();
+  if (block.key.size_class == SizeClass::kLarge && young_.remove(block.number, block.was_born_spilled, now)) {
+    listeners_.on_move_due();
+  }
+  pages_.remove_user(block.range, now);
   block.heap->give_back(block.range);
   statistics_.active_blocks.add(block.key.size_class, -1);
   statistics_.active_bytes.add(block.key.size_class, -block.range.bytes);

@@ -15,6 +15,7 @@
 
 #include "spill/heap.h"
 #include "spill/page_table.h"
+#include "spill/young_blocks.h"
 
 namespace headrace::spill {
 
@@ -25,7 +26,7 @@ using PoolId = std::pair<unsigned long long, unsigned long long>;
 struct Listeners {
   // A block was given host pages.
   std::function<void()> on_spill = [] {};
-  // Blocks are on the host, and move_back is due. Called at most once in each kCalmTime.
+  // `rebalance` is due: once in each kCalmTime while blocks are on the host, and when short-lived ones lack room.
   std::function<void()> on_move_due = [] {};
   std::function<Time()> now = std::chrono::steady_clock::now;
   // The first block is about to spill, unless so many bytes of the card become free.
@@ -54,7 +55,8 @@ class Allocator {
 
   void empty_cache();
   // No thread may launch work on this GPU during these two. They do nothing during a capture.
-  void move_back();
+  // Sends older blocks to the host if short-lived ones have been spilling, and else moves back what there is room for.
+  void rebalance();
   void move_out(int64_t free_bytes);
 
   // Spills once this share of the card is taken.
@@ -78,6 +80,8 @@ class Allocator {
     int64_t requested_bytes;
     HeapKey key;
     Heap* heap;
+    int64_t number;  // Among the large ones.
+    bool was_born_spilled;
     // Once the block is freed, each of these streams is exchanged for an event.
     std::vector<Stream> other_streams;
     std::vector<Event> events;
@@ -99,6 +103,8 @@ class Allocator {
   void collect_waiting_blocks();
   void finish_waiting_blocks();
   void recycle(const Block& block);
+  // Those that hold nothing but blocks that are no longer young. The oldest, which are usually weights, come last.
+  std::vector<Address> resting_pages() const;
   void remind_of_spilled_blocks();
   [[noreturn]] void refuse(int64_t bytes);
 
@@ -111,6 +117,7 @@ class Allocator {
   std::mutex mutex_;
   Statistics statistics_;
   PageTable pages_;
+  YoungBlocks young_;
   std::map<HeapKey, Heap> heaps_;
   std::unordered_map<Address, Block> blocks_;
   // Freed, but perhaps still in use on another stream.

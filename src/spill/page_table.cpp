@@ -78,7 +78,7 @@ void PageTable::release_idle() {
   for (; !spare_host_pages_.empty(); spare_host_pages_.pop_back()) destroy(spare_host_pages_.back(), Place::kHost);
 }
 
-void PageTable::move_back(Time idle_since) {
+void PageTable::move_back(Time idle_since, int64_t kept_bytes) {
   has_waited_ = false;
   std::vector<Address> spilled;
   for (const auto& [address, page] : pages_) {
@@ -87,7 +87,7 @@ void PageTable::move_back(Time idle_since) {
   if (spilled.empty()) return;
   Supply device = supply(Place::kDevice, SizeClass::kLarge, {}, idle_since);
   for (const Address address : spilled) {
-    if (!move(address, device)) return;
+    if (count(device) * kPageBytes <= kept_bytes || !move(address, device)) return;
     statistics_.moved_back_bytes += kPageBytes;
   }
 }
@@ -105,6 +105,16 @@ void PageTable::move_out(int64_t bytes) {
   Supply host = supply(Place::kHost, SizeClass::kLarge);
   if (wanted > std::min<int64_t>(std::ssize(movable), count(host))) return;
   for (int64_t moved = 0; moved < wanted && move(movable.back(), host); ++moved) movable.pop_back();
+}
+
+void PageTable::move_out(std::span<const Address> addresses, int64_t bytes) {
+  has_waited_ = false;
+  Supply host = supply(Place::kHost, SizeClass::kLarge);
+  for (const Address address : addresses) {
+    if (pages_.at(address).place == Place::kHost) continue;
+    if (bytes <= 0 || !move(address, host)) return;
+    bytes -= kPageBytes;
+  }
 }
 
 int64_t PageTable::obtainable_bytes(Place place) { return count(supply(place, SizeClass::kLarge)) * kPageBytes; }

@@ -8,6 +8,7 @@
 #include <limits>
 #include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "spill/driver.h"
@@ -38,11 +39,14 @@ class PageTable {
   // Gives the driver every idle page.
   void release_idle();
 
-  // These two copy pages that are in use, so no thread may launch work meanwhile.
+  // These three copy pages that are in use, so no thread may launch work meanwhile.
   // Moves host pages into the card's free memory, and into pages that have been idle since `idle_since`.
-  void move_back(Time idle_since);
+  // Leaves `kept_bytes` of those.
+  void move_back(Time idle_since, int64_t kept_bytes);
   // Moves device pages to the host until the card has `bytes` free, or moves nothing if that cannot be reached.
   void move_out(int64_t bytes);
+  // Moves the first `bytes` of these pages that are on the device to the host, as far as it has room.
+  void move_out(std::span<const Address> addresses, int64_t bytes);
 
   void set_device_limit(int64_t bytes) { device_limit_pages_ = bytes / kPageBytes; }
   // What a new block could get without spilling, and by spilling.

@@ -17,7 +17,7 @@ Allocator& allocator_of(int device_index);
 Allocator* find_allocator(int device_index);
 std::vector<Allocator*> allocators_in_use();
 
-// Called, from any thread, when a safe moment should be found for move_back. Set it before the first allocation.
+// Called, from any thread, when a safe moment should be found for rebalance. Set it before the first allocation.
 void set_move_due_listener(std::function<void()> listener);
 void set_card_full_listener(Relief relief);
 

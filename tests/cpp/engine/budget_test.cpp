@@ -126,6 +126,32 @@ TEST_F(Budgets, IdleArenaGoesBeforeAnyWeights) {
   EXPECT_LE(card.peak_device_bytes, 40 * kLayerBytes);
 }
 
+TEST_F(Budgets, BlockThatTheDriverRefusesGoesToTheHost) {
+  card.device_capacity_bytes = 12 * kLayerBytes;
+  card.withheld_bytes = 6 * kLayerBytes;
+  Model model(budget_of(Budget::kNoLimit), 8);
+  EXPECT_GE(model.usage().host_bytes, 2 * kLayerBytes);
+  card.withheld_bytes = 0;
+  model.run();
+}
+
+TEST_F(Budgets, ModelThatRunsBetweenOthersIsSplitRatherThanMoveTheirWeights) {
+  constexpr int64_t kRows = 1 << 16, kActivationBytes = kRows * kWidth * 4;
+  Sketch sketch;
+  sketch.graph.add_output(sketch.linear(sketch.linear(sketch.input({kRows, 1}), kWidth), 1));
+  const std::shared_ptr<Tenant> other = budget_of(2 * kActivationBytes).add_tenant();
+  const std::shared_ptr<Block> weights = budget->allocate(*other, 5 * kActivationBytes / 4);
+  Budgeted model(*budget, sketch);
+  model.tenant->runs_between_others = true;
+  model.fit();
+  EXPECT_GT(model.run().split_ops(), 0);
+  EXPECT_EQ(card.moves, 0);
+  model.tenant->runs_between_others = false;
+  model.fit();
+  EXPECT_EQ(model.run().split_ops(), 0);
+  EXPECT_EQ(weights->place, Place::kHost);
+}
+
 TEST_F(Budgets, TensorsThatCannotMoveCountForEveryModel) {
   Model model(budget_of(24 * kLayerBytes), 12);
   model.run();

@@ -13,7 +13,8 @@ namespace headrace::testing {
 namespace {
 
 void take_device_bytes(FakeCard& card, int64_t bytes) {
-  if (bytes > 0 && card.device_bytes + bytes > card.device_capacity_bytes) throw OutOfMemoryError("The card is full.");
+  if (bytes > 0 && card.device_bytes + bytes > card.device_capacity_bytes - card.withheld_bytes)
+    throw OutOfMemoryError("The card is full.");
   card.device_bytes += bytes;
   card.peak_device_bytes = std::max(card.peak_device_bytes, card.device_bytes);
 }

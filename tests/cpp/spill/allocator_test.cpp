@@ -64,6 +64,28 @@ class SpillTest : public ::testing::Test {
                         [this](int64_t count) { asked_bytes_.push_back(count); }}};
 };
 
+TEST_F(SpillTest, AnOlderCacheMakesWayForShortLivedBlocksAndReturnsWhenTheyStop) {
+  const Range weights = pages(3, kMain, 1), cache = pages(4, kMain, 2);
+  for (int i = 0; i < YoungBlocks::kCount; ++i) free(pages(1));
+  Range busy = pages(3);
+  EXPECT_EQ(on_host(busy), 2);
+  const int reminders = reminders_;
+  free(busy);
+  EXPECT_GT(reminders_, reminders);
+  for (int step = 0; step < 4; ++step) {
+    now_ += Allocator::kCalmTime;
+    allocator_.rebalance();
+    busy = pages(3);
+    EXPECT_EQ(std::tuple(on_host(weights), on_host(cache), on_host(busy)), std::tuple(0, 2, 0));
+    free(busy);
+  }
+  EXPECT_EQ(allocator_.statistics().moved_back_bytes, 0);
+  now_ += 2 * YoungBlocks::kMemory;
+  allocator_.rebalance();
+  EXPECT_EQ(on_host(cache), 0);
+  EXPECT_TRUE(driver_.holds(cache, 2));
+}
+
 TEST_F(SpillTest, ARepeatedStepMakesNoDriverCall) {
   const auto step = [&] {
     const Range first = pages(2), scalar = bytes(4), second = bytes(3 * kPageBytes / 2);
@@ -231,12 +253,12 @@ TEST_F(SpillTest, NothingWaitsOrMovesDuringACapture) {
   const Range result = pages(2, kCapturing, 7);
   now_ += Allocator::kCalmTime;
   allocator_.empty_cache();
-  allocator_.move_back();
+  allocator_.rebalance();
   allocator_.move_out(kPageBytes);
   EXPECT_EQ(on_host(result), 2);
   end_capture();
 
-  allocator_.move_back();
+  allocator_.rebalance();
   EXPECT_EQ(on_host(result), 0);
   EXPECT_TRUE(driver_.holds(result, 7));
   EXPECT_EQ(driver_.event_count(), 1);
@@ -246,13 +268,13 @@ TEST_F(SpillTest, BlocksMoveBackIntoCacheOnlyOnceItIsCalm) {
   const Range busy = pages(kCardPages), spilled = pages(3, kMain, 7);
   free(busy);
   EXPECT_EQ(reminders_, 1);
-  allocator_.move_back();
+  allocator_.rebalance();
   EXPECT_EQ(on_host(spilled), 3);
 
   now_ += Allocator::kCalmTime;
   free(bytes(4));
   EXPECT_EQ(reminders_, 2);
-  allocator_.move_back();
+  allocator_.rebalance();
   EXPECT_EQ(on_host(spilled), 0);
   EXPECT_TRUE(driver_.holds(spilled, 7));
   EXPECT_EQ(allocator_.statistics().moved_back_bytes, 3 * kPageBytes);
@@ -266,7 +288,7 @@ TEST_F(SpillTest, BlocksMoveBackAsFarAsAnotherProgramLeavesRoom) {
   driver_.foreign_bytes = kCardPages * kPageBytes;
   const Range spilled = pages(3, kMain, 7);
   driver_.foreign_bytes -= 2 * kPageBytes;
-  allocator_.move_back();
+  allocator_.rebalance();
   EXPECT_EQ(on_host(spilled), 1);
   EXPECT_TRUE(driver_.holds(spilled, 7));
 }
@@ -315,7 +337,7 @@ TEST_F(SpillTest, RandomUseLosesNoDataAndLeaksNothing) {
       free(range);
       live.erase(value);
     } else if (choice < 97) {
-      allocator_.move_back();
+      allocator_.rebalance();
     } else if (choice < 99) {
       allocator_.move_out(2 * kPageBytes);
     } else {

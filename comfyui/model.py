@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import comfy.model_management
 import comfy.ops
 import torch
 from comfy.ldm.modules import attention
@@ -21,8 +22,9 @@ from . import engines, operators
 
 _KEY = "headrace"
 _DYNAMIC = "dynamic VRAM moves its weights within a step"
+_SMALL_LAYER_BYTES = 16 << 10  # As in ModelPatcherDynamic.load.
 
-_static_models: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_static_patchers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 """What each dynamic model was loaded again as, so that a new LoRA before the node does not load it once more."""
 
 
@@ -33,10 +35,12 @@ def accelerated(patcher: Any, settings: engines.Settings) -> Any:
         logging.warning(f"Headrace: this model runs plain, as {_DYNAMIC}. Start ComfyUI with --disable-dynamic-vram.")
         return patcher
     else:
-        clone = patcher.clone(disable_dynamic=True, model_override=_static_models.get(patcher.model))
-        if patcher.model not in _static_models:
-            _cast_as_declared(clone.model)
-            _static_models[patcher.model] = clone.get_clone_model_override()
+        if patcher.model not in _static_patchers:
+            _static_patchers[patcher.model] = _loaded_again(patcher)
+        static = _static_patchers[patcher.model]
+        clone = patcher.clone(disable_dynamic=True, model_override=static.get_clone_model_override())
+        # When a loaded clone is dropped, ComfyUI turns to its parent to unload the weights.
+        clone.parent = static
         clone.size = 0  # To be measured again: the dynamic model's is in the file's dtypes.
     hooks = _Hooks(engines.engine_for(clone.model, clone.model.diffusion_model, settings))
     clone.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, _KEY)
@@ -44,6 +48,31 @@ def accelerated(patcher: Any, settings: engines.Settings) -> Any:
     clone.remove_callbacks_with_key(CallbacksMP.ON_CLEANUP, _KEY)
     clone.add_callback_with_key(CallbacksMP.ON_CLEANUP, _KEY, hooks.clean_up)
     return clone
+
+
+def _load(patcher: Any, **options: bool) -> Any:
+    load, arguments, *place = patcher.cached_patcher_init
+    loaded = load(*arguments, **options)
+    return loaded[place[0]] if place else loaded
+
+
+def _loaded_again(patcher: Any) -> Any:
+    """An ordinary model with the weights that the dynamic one computes with."""
+    static = _load(patcher, disable_dynamic=True)
+    _cast_as_declared(static.model)
+    if static.model.get_dtype().itemsize == 1:
+        _keep_small_layers_exact(static.model, _load(patcher, disable_dynamic=False).model)
+    return static
+
+
+def _keep_small_layers_exact(static: torch.nn.Module, dynamic: torch.nn.Module) -> None:
+    """Dynamic VRAM does not round norms and other small layers to fp8."""
+    for layer, original in zip(static.modules(), dynamic.modules(), strict=True):
+        if hasattr(layer, "comfy_cast_weights") and comfy.model_management.module_size(original) <= _SMALL_LAYER_BYTES:
+            for name, weight in original.named_parameters(recurse=False):
+                if getattr(layer, name).dtype != weight.dtype:
+                    getattr(layer, name).data = weight.data.clone()
+                    setattr(layer, f"{name}_comfy_model_dtype", weight.dtype)
 
 
 def _cast_as_declared(model: torch.nn.Module) -> None:

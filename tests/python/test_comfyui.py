@@ -5,6 +5,8 @@ import json
 import os
 import pathlib
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -184,11 +186,15 @@ def test_animatediff_evolved(server):
         load(server, "sd15_full_width"),
         {"model_name": server.file("motion"), "beta_schedule": "autoselect"},
     )
+    # Taken first, since plain ComfyUI's dynamic model goes on using AnimateDiff's noise schedule afterwards.
+    still, _ = compare(server, lambda node: sample(node(model), (3, 4, 8, 8)))
     moving, gained = compare(
         server, lambda node: sample(Node("ADE_AnimateDiffLoaderGen1", model=node(model), **settings), (3, 4, 8, 8))
     )
     assert gained["plans"] == 1
-    assert differ(moving, compare(server, lambda node: sample(node(model), (3, 4, 8, 8)))[0])
+    assert differ(moving, still)
+    # Another node, so that it is not answered from the cache.
+    assert torch.equal(server.compute(sample(Node("Timed", model=fast_model(model)), (3, 4, 8, 8)))[0], still)
 
 
 @needs_comfyui
@@ -256,16 +262,33 @@ def test_cancel_then_report_then_unload(server):
 
 @needs_comfyui
 @pytest.mark.parametrize("path", sorted((PACK / "example_workflows").glob("*.json")), ids=lambda path: path.stem)
-def test_example_workflows_fit_comfyuis_nodes(server, path):
-    workflow = json.loads(path.read_text())
-    kinds = {key: server.ask(f"object_info/{it['class_type']}")[it["class_type"]] for key, it in workflow.items()}
-    for key, node in workflow.items():
-        required, optional = (kinds[key]["input"].get(group, {}) for group in ("required", "optional"))
-        assert required.keys() <= node["inputs"].keys() <= (required | optional).keys()
-        for name, value in node["inputs"].items():
-            if isinstance(value, list):
-                assert (required | optional)[name][0] in ("*", kinds[value[0]]["output"][value[1]])
-    assert {kind["category"] for kind in kinds.values() if kind["name"].startswith("Headrace")} == {"Headrace"}
+def test_example_workflows_run_and_give_plains_pictures(server, path):
+    """As they are, but for their sizes and steps."""
+    workflow, small = json.loads(path.read_text()), {"width": 64, "height": 64, "length": 5, "steps": 2}
+    for inputs in (node["inputs"] for node in workflow.values()):
+        inputs |= {name: small[name] for name in small.keys() & inputs.keys()}
+        for value in inputs.values():
+            if str(value).endswith(".safetensors"):
+                server.file(value.removesuffix(".safetensors"))
+    key_of = {node["class_type"]: key for key, node in workflow.items()}
+    for kind in ("HeadraceModel", "HeadraceVAE", "HeadraceReport"):
+        assert server.ask(f"object_info/{kind}")[kind]["category"] == "Headrace"
+
+    outputs = server.outputs_of(workflow)
+    assert "native ops" in outputs[key_of["PreviewAny"]]["text"][0]
+    (saved,) = [image for output in outputs.values() for image in output.get("images", ())]
+    assert (server.folder / "output" / saved["filename"]).stat().st_size > 0
+
+    def node_at(key, output, accelerate):
+        kind, inputs = workflow[key]["class_type"], dict(workflow[key]["inputs"])
+        inputs |= {name: node_at(*it, accelerate) for name, it in inputs.items() if isinstance(it, list)}
+        if kind == "KSampler":
+            inputs["seed"] += 1  # So that it is not answered from the cache.
+        if kind.startswith("Headrace") and accelerate is not fast_model:
+            return inputs.get("model") or inputs["vae"]
+        return Node(kind, **inputs)[output]
+
+    compare(server, lambda accelerate: node_at(key_of["VAEDecode"], 0, accelerate))
 
 
 @needs_comfyui
@@ -281,6 +304,18 @@ def test_half_precision_is_as_exact_as_plain(flags, tmp_path):
             errors = rows.errors(server, sampling)
             assert 0 < errors["headrace_error"] <= 1.5 * errors["plain_error"]
         assert ("DynamicVRAM support detected" in server.log) == ("--novram" not in flags)
+
+
+@needs_comfyui
+@pytest.mark.gpu
+def test_unloading_frees_the_weights_after_the_node_is_taken_out(tmp_path):
+    with start(tmp_path, ["--cache-classic"]) as server:
+        model = load(server, "sd15_full_width")
+        assert server.compute(sample(fast_model(model)))[1]["gpu_bytes"] > 2**30
+        server.compute(sample(model))
+        server.ask("free", {"unload_models": True})
+        server.wait_for(lambda: not server.compute(Node("Unused", model=model))[1]["loaded_models"])
+        assert server.compute(Node("Unused", model=model))[1]["gpu_bytes"] < 2**27
 
 
 @needs_comfyui
@@ -301,6 +336,28 @@ def test_workflows_run_plain_where_headrace_cannot_be_imported(tmp_path):
         text = server.text_of(Node("HeadraceReport", after=sample(fast_model(load(server, "sd15")))))
         assert "built for another Python" in text
         assert server.log.count("Install it into ComfyUI's own Python") == 2  # At start-up, and in this report.
+
+
+@needs_comfyui
+@pytest.mark.skipif("HEADRACE_INSTALL" not in os.environ, reason="HEADRACE_INSTALL names no checkout or wheel")
+def test_install_into_comfyuis_environment_adds_only_headrace(tmp_path):
+    """Into an environment laid over ComfyUI's, which so stays as it is."""
+    environment, python = tmp_path / "venv", str(tmp_path / "venv/bin/python")
+    comfyuis_python = os.environ.get("HEADRACE_COMFYUI_PYTHON", sys.executable)
+    subprocess.run([comfyuis_python, "-m", "venv", environment], check=True)
+    (packages,) = environment.glob("lib/*/site-packages")
+    paths = subprocess.check_output([comfyuis_python, "-c", "import sys; print(*sys.path, sep='\\n')"], text=True)
+    paths = [path for path in paths.splitlines() if path and pathlib.Path(path) != PACK.parent / "python"]
+    (packages / "comfyui.pth").write_text("\n".join(paths))
+    variables, before = {"PYTHONPATH": "", "HEADRACE_COMFYUI_PYTHON": python}, set(packages.iterdir())
+
+    install = [python, "-m", "pip", "install", os.environ["HEADRACE_INSTALL"]]
+    subprocess.run(install, env=os.environ | variables, check=True)
+    assert {path.name.partition("-")[0] for path in set(packages.iterdir()) - before} - {"onednn_cpu_gomp"} == {
+        "headrace"
+    }
+    with start(tmp_path, [*FLOAT32, *([] if torch.cuda.is_available() else ["--cpu"])], variables) as server:
+        compare(server, lambda node: sample(node(load(server, "sd15"))))
 
 
 def test_pack_keeps_the_registrys_rules():

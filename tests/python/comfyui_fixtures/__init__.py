@@ -18,6 +18,12 @@ def RandomImage(shape):
     return (noise(shape, 0).sigmoid(),)
 
 
+@node(("LATENT",), model="MODEL")
+def Unused(model):
+    """Keeps a loader in the workflow, and does not bring its model to the GPU."""
+    return ({"samples": noise("[1]", 0)},)
+
+
 @node(("MODEL",), model="MODEL")
 def ShortOfMemory(model):
     """Has ComfyUI move every weight off the device as it does when the card is full."""

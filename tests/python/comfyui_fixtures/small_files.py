@@ -1,19 +1,33 @@
 """Model files that ComfyUI's loaders recognise, as small as that allows, with seeded weights."""
 
 import functools
+import json
+import pathlib
 import sys
 
 import comfy.ops
 import torch
+from comfy import clip_model, sdxl_clip, supported_models
 from comfy.cldm.cldm import ControlNet
 from comfy.ldm.models.autoencoder import AutoencoderKL
 from comfy.ldm.wan import model, vae, vae2_2
+from comfy.text_encoders import t5
 
 from .files import FILES, SDXL, unet
 
 # The loader takes this VAE's widths, which make 700 million weights, from no file.
 _FULL_SIZE_VAE = vae2_2.WanVAE
 vae2_2.WanVAE = lambda **settings: _FULL_SIZE_VAE(**settings | {"dim": 8, "dec_dim": 8})
+
+
+def shrink(encoder, **settings):
+    """Nor do the sizes of text encoders come from their files."""
+    build = encoder.__init__
+    encoder.__init__ = lambda self, config, *others: build(self, config | settings, *others)
+
+
+shrink(clip_model.CLIPTextModel, num_hidden_layers=3, intermediate_size=64)
+shrink(t5.T5, num_layers=1, d_ff=64, num_heads=1, vocab_size=32128)
 
 
 def sdxl():
@@ -25,6 +39,23 @@ def image_vae():
     settings = {"double_z": True, "z_channels": 4, "resolution": 256, "in_channels": 3, "out_ch": 3, "ch": 128}
     settings |= {"ch_mult": [1, 2, 4, 4], "num_res_blocks": 2, "attn_resolutions": [], "dropout": 0.0}
     return AutoencoderKL(ddconfig=settings, embed_dim=4)
+
+
+def sdxl_checkpoint():
+    encoders = sdxl_clip.SDXLClipModel(device="meta").state_dict()
+    weights = supported_models.SDXL.process_clip_state_dict_for_saving(None, encoders)
+    weights |= sdxl().state_dict(prefix="model.diffusion_model.") | image_vae().state_dict(prefix="first_stage_model.")
+    return {key: weight for key, weight in weights.items() if weight.is_floating_point()}
+
+
+def umt5():
+    folder = pathlib.Path(t5.__file__).parent
+    config = json.loads((folder / "umt5_config_xxl.json").read_text())
+    vocabulary = bytearray((folder / "t5_pile_tokenizer" / "tokenizer.model").read_bytes())
+    return t5.T5(config, None, "meta", comfy.ops.disable_weight_init).state_dict() | {
+        "spiece_model": torch.frombuffer(vocabulary, dtype=torch.uint8),
+        "encoder.block.23.layer.1.DenseReluDense.wi_1.weight": torch.empty(10240, 1),  # The loader's sign of it.
+    }
 
 
 def wan():
@@ -66,4 +97,9 @@ FILES |= {
     "wan21_vae.safetensors": ("vae", lambda: vae.WanVAE(dim=8, z_dim=16, **_VIDEO)),
     "wan22_vae.safetensors": ("vae", lambda: vae2_2.WanVAE(z_dim=48, **_VIDEO)),
     "motion.safetensors": ("animatediff_models", motion_module),
+    # What the example workflows name.
+    "sd_xl_base_1.0.safetensors": ("checkpoints", sdxl_checkpoint),
+    "wan2.2_ti2v_5B_fp16.safetensors": ("diffusion_models", wan),
+    "wan2.2_vae.safetensors": ("vae", lambda: vae2_2.WanVAE(z_dim=48, **_VIDEO)),
+    "umt5_xxl_fp8_e4m3fn_scaled.safetensors": ("text_encoders", umt5),
 }

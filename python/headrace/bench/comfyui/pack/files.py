@@ -45,7 +45,7 @@ FILES: dict[str, tuple[str, Callable[[], Any]]] = {
         lambda: unet([1, 2, 4], 2, [0, 2, 10], transformer_depth_middle=10, **SDXL),
     ),
 }
-"""For each file its folder, and what makes a module or a dict of tensors with its shapes."""
+"""For each file its folder, and what makes a module or a dict of tensors with its shapes, on the meta device."""
 
 
 def write(name: str) -> None:
@@ -57,6 +57,9 @@ def write(name: str) -> None:
     # Drawing every weight would take longer than sampling. The length is a prime.
     pool = torch.randn(1_000_003, generator=generator)
     for key, tensor in (shapes if isinstance(shapes, dict) else shapes.state_dict()).items():
+        if not tensor.is_meta:
+            weights[key] = tensor
+            continue
         start = int(torch.randint(len(pool), (), generator=generator))
         is_gain = key.endswith("gamma") or (tensor.dim() == 1 and key.endswith("weight"))
         deviation = 0.05 if is_gain or tensor.dim() <= 1 else 0.5 * tensor[0].numel() ** -0.5

@@ -1,5 +1,6 @@
 #include "ops/products.h"
 
+#include "ops/product_sum.h"
 #include "ops/require.h"
 
 namespace headrace {
@@ -38,11 +39,17 @@ TensorType GroupedLinear::infer(OperandTypes operands) {
 
 TensorType MatMul::infer(OperandTypes operands) {
   const Require require(kName, operands);
-  require.count(2);
+  if (!ProductSum::has_these(operands.size())) require.count(2);
   const TensorType& a = require.floats(kA, 4);
   const int64_t columns = require.rank(kB, 4).shape[3];
   require.type(kB, {a.dtype, {a.shape[0], a.shape[1], a.shape[3], columns}});
-  return {a.dtype, {a.shape[0], a.shape[1], a.shape[2], columns}};
+  TensorType result{a.dtype, {a.shape[0], a.shape[1], a.shape[2], columns}};
+  if (ProductSum::has_these(operands.size())) {
+    require.that(a.shape[0] == 1 && a.shape[1] == 1, "only one product can be added to a matrix");
+    require.type(ProductSum::kAddend, result);
+    require.type(ProductSum::kScale, {DType::kFloat32, {}});
+  }
+  return result;
 }
 
 }  // namespace headrace

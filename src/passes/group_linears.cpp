@@ -1,10 +1,21 @@
+#include <algorithm>
 #include <map>
 
 #include "graph/build.h"
+#include "ops/product_sum.h"
 #include "passes/rules.h"
 
 namespace headrace::rules {
 namespace {
+
+// A given weight, or one with given low-rank corrections added.
+bool is_weight(const Graph& graph, Value value) {
+  const Node& node = graph[value];
+  if (is_given(node.op)) return true;
+  const bool is_sum = node.as<MatMul>() != nullptr && ProductSum::has_these(node.operands.size());
+  return (is_sum || node.as<Reshape>() != nullptr) &&
+         std::ranges::all_of(node.operands, [&](Value operand) { return is_weight(graph, operand); });
+}
 
 bool can_group(const Graph& graph, const Node& node) {
   const auto* linear = node.as<Linear>();
@@ -12,9 +23,9 @@ bool can_group(const Graph& graph, const Node& node) {
       node.operands[Linear::kResidual] != kNoValue) {
     return false;
   }
-  // Given weights are ready wherever the group runs, and whole vectors keep every part aligned.
+  // Weights are ready wherever the group runs, and whole vectors keep every part aligned.
   const Value bias = node.operands[Linear::kBias];
-  return is_given(graph[node.operands[Linear::kWeight]].op) && (bias == kNoValue || is_given(graph[bias].op)) &&
+  return is_weight(graph, node.operands[Linear::kWeight]) && (bias == kNoValue || is_given(graph[bias].op)) &&
          node.type.shape[1] * size_bytes(node.type.dtype) % kVectorBytes == 0;
 }
 
@@ -38,7 +49,7 @@ void merge(Rewriter& rewriter, const std::vector<Value>& linears) {
 
 // Products of one input become one launch: queries, keys and values; the keys and values of every cross-attention; the
 // time embedding of every block. A group computes its later parts early and holds them, so parts that are not
-// neighbours join only if their result is no larger than their weight.
+// neighbours join only if their result is no larger than their weight, and that weight need not be made.
 void group_linears(Rewriter& rewriter, const Capabilities& capabilities) {
   const Graph& graph = rewriter.graph();
   std::vector<std::vector<Value>> groups;
@@ -46,11 +57,11 @@ void group_linears(Rewriter& rewriter, const Capabilities& capabilities) {
   Value previous_kernel = kNoValue;
   for (const Value value : rewriter.order()) {
     const Node& node = graph[value];
-    if (is_view(node.op) || is_given(node.op)) continue;
+    if (is_view(node.op) || is_weight(graph, value)) continue;
     if (can_group(graph, node)) {
       const Value x = node.operands[Linear::kX];
       const auto [open, is_new] = open_group.try_emplace({x, node.as<Linear>()->allow_tf32});
-      const bool is_small = graph.shape(x)[0] <= graph.shape(x)[1];
+      const bool is_small = graph.shape(x)[0] <= graph.shape(x)[1] && is_given(graph[node.operands[Linear::kWeight]].op);
       if (is_new || std::ssize(groups[open->second]) >= capabilities.max_grouped_linears ||
           !(is_small || groups[open->second].back() == previous_kernel)) {
         open->second = groups.size();

@@ -30,7 +30,7 @@ constexpr std::array kPasses{
     Pass{"fold_upsample_into_conv", on_each_node<rules::fold_upsample_into_conv>},
     Pass{"fuse_shift", on_each_node<rules::fuse_shift>},
     Pass{"pointwise_conv_to_linear", on_each_node<rules::pointwise_conv_to_linear>},
-    Pass{"merge_low_rank", on_each_node<rules::merge_low_rank>},
+    Pass{"merge_low_rank", rules::merge_low_rank},
     Pass{"fuse_gate", on_each_node<rules::fuse_gate>},
     Pass{"fuse_activation", on_each_node<rules::fuse_activation>},
     Pass{"fuse_residual", on_each_node<rules::fuse_residual>},

@@ -22,7 +22,7 @@ void pack_conv_weights(Rewriter& rewriter, const Capabilities& capabilities);
 void group_casts(Rewriter& rewriter, const Capabilities& capabilities);
 
 Value fuse_prologue(Rewriter& rewriter, Value value);
-Value merge_low_rank(Rewriter& rewriter, Value value);
+void merge_low_rank(Rewriter& rewriter, const Capabilities& capabilities);
 
 Value fuse_gate(Rewriter& rewriter, Value value);
 Value fuse_activation(Rewriter& rewriter, Value value);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ops/product_sum.h"
+
 namespace headrace::split {
 namespace {
 
@@ -73,6 +75,9 @@ class Rules {
   bool operator()(GroupedLinear& /*op*/) { return cut_.axis == 0 && cut({GroupedLinear::kX}); }
 
   bool operator()(MatMul& /*op*/) {
+    if (ProductSum::has_these(reads_.size())) {
+      return cut_.axis >= 2 && cut({cut_.axis == 2 ? ProductSum::kA : ProductSum::kB, ProductSum::kAddend});
+    }
     return cut_.axis < 2 ? cut_all() : cut({cut_.axis == 2 ? MatMul::kA : MatMul::kB});
   }
 

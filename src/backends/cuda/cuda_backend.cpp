@@ -9,6 +9,7 @@
 #include "backends/cuda/gradients/gradients.h"
 #include "backends/cuda/kernel_factories.h"
 #include "backends/cuda/movement/small_upload.h"
+#include "backends/cuda/products/product_sum.h"
 #include "core/capture_lock.h"
 #include "core/error.h"
 

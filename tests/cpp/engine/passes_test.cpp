@@ -16,7 +16,7 @@ class Passes : public ::testing::Test, protected Sketch {
   std::vector<std::string_view> kernels(const std::vector<Value>& outputs, std::vector<std::string_view> skipped = {}) {
     Graph original = graph;
     for (const Value output : outputs) original.add_output(output);
-    const Graph rewritten = run_passes(original, {.max_grouped_linears = 3}, skipped);
+    const Graph rewritten = run_passes(original, capabilities, skipped);
     const std::vector<HostTensor> expected = evaluate(original, inputs);
     const std::vector<HostTensor> actual = evaluate(rewritten, inputs);
     for (size_t i = 0; i < expected.size(); ++i) EXPECT_LT(relative_l2_error(actual[i], expected[i]), 1e-12);
@@ -30,6 +30,8 @@ class Passes : public ::testing::Test, protected Sketch {
 
   Value image() { return input({2, 4, 5, 6}); }
   Value silu(Value x) { return apply(Opcode::kSilu, {x}); }
+
+  Capabilities capabilities{.max_grouped_linears = 3};
 };
 
 TEST_F(Passes, TwinsAreMergedAndDeadNodesDropped) {
@@ -82,6 +84,22 @@ TEST_F(Passes, LowRankCorrectionIsMergedIntoTheWeightWhereThereAreEnoughRows) {
   EXPECT_THAT(kernels({adapted(many, many)}), ElementsAre("elementwise", "linear", "linear"));
   EXPECT_EQ(kernels({adapted(few, few)}).back(), "elementwise");
   EXPECT_EQ(kernels({adapted(many, input({2, 5, 8}))}).back(), "elementwise");
+
+  capabilities.has_kernel = [](const Op& /*op*/, OperandTypes /*operands*/) { return true; };
+  EXPECT_THAT(kernels({adapted(many, many)}), ElementsAre("matmul", "linear"));
+  EXPECT_THAT(kernels({adapted(few, few)}), ElementsAre("linear", "linear", "matmul", "elementwise"));
+}
+
+TEST_F(Passes, NeighboursWithLowRankCorrectionsAreGrouped) {
+  capabilities.has_kernel = [](const Op& /*op*/, OperandTypes /*operands*/) { return true; };
+  const Value x = input({2, 5, 8});
+  const auto corrected = [&](Value y) {
+    const Value down = build::linear(graph, x, weight({2, 8}), kNoValue, false);
+    return add(y, apply(Opcode::kMul, {build::linear(graph, down, weight({12, 2}), kNoValue, false), input({})}));
+  };
+  const Value once = corrected(linear(x, 12));
+  const Value twice = corrected(corrected(linear(x, 12)));
+  EXPECT_THAT(kernels({once, twice}), ElementsAre("matmul", "matmul", "matmul", "grouped_linear"));
 }
 
 TEST_F(Passes, GateFusesOnlyWithTheSecondHalfActivated) {

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "ops/product_sum.h"
 #include "support/reference_ops.h"
 
 namespace headrace::testing {
@@ -95,6 +96,8 @@ void compute(const MatMul& /*op*/, HostOperands operands, HostTensor& y) {
   const int64_t n = y.type.shape[3];
   for (int64_t i = 0; i < std::ssize(y.values); ++i) {
     y.values[i] = dot(&a.values[i / n * k], &b.values[(i / (m * n) * n + i % n) * k], k);
+    if (!ProductSum::has_these(operands.size())) continue;
+    y.values[i] = operands[ProductSum::kAddend]->values[i] + operands[ProductSum::kScale]->values[0] * y.values[i];
   }
 }
 

@@ -3,6 +3,8 @@
 
 #include "backends/cuda/kernel_factories.h"
 #include "backends/cuda/products/product_kernel.h"
+#include "backends/cuda/products/product_sum.h"
+#include "ops/product_sum.h"
 
 namespace headrace::cuda {
 namespace {
@@ -74,6 +76,7 @@ std::unique_ptr<Kernel> prepare(const GroupedLinear& op, const KernelSpec& spec,
 }
 
 std::unique_ptr<Kernel> prepare(const MatMul& op, const KernelSpec& spec, const DeviceInfo& device) {
+  if (ProductSum::has_these(spec.operands.size())) return prepare_product_sum(spec);
   Layout weight = spec.operands[MatMul::kB].value();
   std::swap(weight.shape[2], weight.shape[3]);
   std::swap(weight.strides[2], weight.strides[3]);

@@ -1,12 +1,13 @@
 // Runs any elementwise program in one pass, on operands of any dtypes and strides, in float32, float64 or int64.
 //
 // A thread takes a run of neighbouring elements, which shares the cost of decoding among them. The program's registers
-// are chosen at run time, which machine registers cannot be, so they live in shared memory. That moves about ten times
-// as fast as device memory, so short programs stay memory-bound: each operand read once and the result written once.
+// are chosen at run time, which machine registers cannot be, so all but the latest result live in shared memory
+// (steps.h). Programs of a few steps stay memory-bound: each operand read once and the result written once.
 #include <cuda_fp8.h>
 
 #include "backends/cuda/ampere.cuh"
 #include "backends/cuda/elementwise/interpret.cuh"
+#include "backends/cuda/elementwise/steps.h"
 #include "backends/cuda/indexing.cuh"
 #include "backends/cuda/kernel_factories.h"
 #include "backends/cuda/lambda_kernel.h"
@@ -27,14 +28,19 @@ struct Access {
   DType dtype;
   bool vectors;  // A compute float in the float domain, and each whole run is contiguous and aligned.
   bool repeats;  // It is broadcast, so many threads read each element.
+
+  constexpr Held held() const {
+    if (!vectors || dtype == DType::kFloat32) return Held::kSlot;
+    return dtype == DType::kFloat16 ? Held::kFloat16Slot : Held::kBFloat16Slot;
+  }
 };
 
 struct Program {
   IndexSpace runs;
   int64_t row_length;
-  int operand_count, instruction_count;
+  int operand_count;
   Access operands[Elementwise::kMaxOperands], result;
-  Instruction instructions[Elementwise::kMaxInstructions];
+  Steps steps;
   const void* operand_addresses[Elementwise::kMaxOperands];
   void* result_address;
 };
@@ -57,6 +63,22 @@ struct RegisterFile {
     memcpy(bits, values, sizeof bits);
     vector(index, 0) = bits[0];
     vector(index, 1) = bits[1];
+  }
+
+  template <class T>
+  __device__ Vector<T>& packed(int index) const {
+    return reinterpret_cast<Vector<T>&>(vector(index, 0));
+  }
+
+  // Leaves `values` alone for Held::kPrevious.
+  __device__ __forceinline__ void fetch(const Argument& argument, Values& values) const {
+    if (argument.held == Held::kPrevious) return;
+    if (argument.held == Held::kSlot) return read(argument.slot, values);
+    if constexpr (std::is_same_v<Register, float>) {
+      if (argument.held == Held::kFloat16Slot) return Vector<__half>(packed<__half>(argument.slot)).unpack(values);
+      if (argument.held == Held::kBFloat16Slot) return Vector<__nv_bfloat16>(packed<__nv_bfloat16>(argument.slot)).unpack(values);
+    }
+    for (Register& value : values) value = static_cast<Register>(argument.constant);
   }
 };
 
@@ -136,7 +158,7 @@ __device__ __forceinline__ void fetch_vector(const Access& access, uint32_t to, 
   }
 }
 
-// Vectors are copied as they are, so that all operands are in flight at once, and widened when all have arrived.
+// Vectors are copied as they are, so that all operands are in flight at once, and widened as they are read.
 template <class Register>
 __device__ __forceinline__ void load_operands(const Program& program, const AxisValues& place, int count,
                                               const RegisterFile<Register>& file) {
@@ -154,41 +176,34 @@ __device__ __forceinline__ void load_operands(const Program& program, const Axis
     } else {
       load_elements(access, program.operand_addresses[i], offset, count, values);
       file.write(i, values);
-    }
-  }
-  if constexpr (std::is_same_v<Register, float>) {
-    commit_copies();
-    wait_for_copies<0>();
-#pragma unroll 1
-    for (int i = 0; i < program.operand_count; ++i) {
-      const Access& access = program.operands[i];
-      if (!access.vectors || !whole || access.dtype == DType::kFloat32) continue;
-      const uint4 bits = file.vector(i, 0);
-      if (access.dtype == DType::kFloat16) {
-        Vector<__half>{{bits.x, bits.y, bits.z, bits.w}}.unpack(values);
-      } else {
-        Vector<__nv_bfloat16>{{bits.x, bits.y, bits.z, bits.w}}.unpack(values);
+      if constexpr (std::is_same_v<Register, float>) {
+        if (access.held() == Held::kFloat16Slot) file.template packed<__half>(i) = Vector<__half>::pack(values);
+        if (access.held() == Held::kBFloat16Slot) file.template packed<__nv_bfloat16>(i) = Vector<__nv_bfloat16>::pack(values);
       }
-      file.write(i, values);
     }
   }
+  commit_copies();
+  wait_for_copies<0>();
 }
 
+// `values` holds the result of the step before, and then this one's.
 template <class Register, int kLanes>
-__device__ __forceinline__ void execute(const Instruction& instruction, const RegisterFile<Register>& file,
-                                        Register (&values)[kLanes]) {
-  if (instruction.opcode == Opcode::kConstant) {
-    for (Register& value : values) value = static_cast<Register>(instruction.constant);
-    return;
-  }
-  Register second[kLanes] = {};
-  file.read(instruction.registers[0], values);
-  if (arity(instruction.opcode) > 1) file.read(instruction.registers[1], second);
-  if (instruction.opcode != Opcode::kSelect) return apply(instruction.opcode, values, second);
-  Register third[kLanes];
-  file.read(instruction.registers[2], third);
+__device__ __forceinline__ void execute(const Step& step, const RegisterFile<Register>& file, Register (&values)[kLanes]) {
+  Register second[kLanes];
+  memcpy(second, values, sizeof second);
+  if (step.arity > 1) file.fetch(step.arguments[1], second);
+  if (step.opcode == Opcode::kSelect) {
+    Register third[kLanes];
+    memcpy(third, values, sizeof third);
+    file.fetch(step.arguments[2], third);
+    file.fetch(step.arguments[0], values);
 #pragma unroll
-  for (int i = 0; i < kLanes; ++i) values[i] = values[i] != 0 ? second[i] : third[i];
+    for (int i = 0; i < kLanes; ++i) values[i] = values[i] != 0 ? second[i] : third[i];
+  } else {
+    file.fetch(step.arguments[0], values);
+    apply(step.opcode, values, second);
+  }
+  if (step.slot >= 0) file.write(step.slot, values);
 }
 
 template <class Register>
@@ -204,12 +219,8 @@ __global__ void __launch_bounds__(kThreads, std::is_same_v<Register, double> ? 4
 
   load_operands(program, place, count, file);
   Register values[kLanes] = {};
-  if (program.instruction_count == 0) file.read(program.operand_count - 1, values);
 #pragma unroll 1
-  for (int i = 0; i < program.instruction_count; ++i) {
-    if (i > 0) file.write(program.operand_count + i - 1, values);
-    execute(program.instructions[i], file, values);
-  }
+  for (int i = 0; i < program.steps.count; ++i) execute(program.steps.steps[i], file, values);
   store_elements(program.result, program.result_address, program.runs.offset(place, program.result.run_strides), count,
                  values);
 }
@@ -238,13 +249,14 @@ std::unique_ptr<Kernel> prepare(const Elementwise& op, const KernelSpec& spec, c
   Program program{.runs = IndexSpace(runs),
                   .row_length = layouts[0].shape.back(),
                   .operand_count = static_cast<int>(spec.operands.size()),
-                  .instruction_count = static_cast<int>(op.program.size()),
                   .result = describe(layouts[0], op.domain, run_length)};
-  for (int i = 0; i < program.operand_count; ++i) program.operands[i] = describe(layouts[i + 1], op.domain, run_length);
-  std::copy(op.program.begin(), op.program.end(), program.instructions);
-  // The last instruction's result stays in machine registers.
-  const size_t shared_bytes =
-      (program.operand_count + std::max(program.instruction_count - 1, 0)) * kRegisterBytes * kThreads;
+  std::array<Held, Elementwise::kMaxOperands> held{};
+  for (int i = 0; i < program.operand_count; ++i) {
+    program.operands[i] = describe(layouts[i + 1], op.domain, run_length);
+    held[i] = program.operands[i].held();
+  }
+  program.steps = compile_steps(op.program, std::span(held).first(spec.operands.size()));
+  const size_t shared_bytes = program.steps.slots * kRegisterBytes * kThreads;
 
   const auto kernel = floats                         ? elementwise<float>
                       : op.domain == Domain::kDouble ? elementwise<double>

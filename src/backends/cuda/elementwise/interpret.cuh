@@ -20,8 +20,7 @@ inline __device__ __noinline__ float apply_long_function(Opcode opcode, float a,
     case Opcode::kTanh: return tanhf(a);
     case Opcode::kAtan: return atanf(a);
     case Opcode::kAtan2: return atan2f(a, b);
-    case Opcode::kSoftplus: return (a < 0 ? 0 : a) + log1pf(expf(-fabsf(a)));
-    default: return erff(a);
+    default: return (a < 0 ? 0 : a) + log1pf(expf(-fabsf(a)));  // kSoftplus
   }
 }
 
@@ -39,6 +38,7 @@ template <int kLanes>
 __device__ __forceinline__ void apply_float_only(Opcode opcode, float (&a)[kLanes], const float (&b)[kLanes]) {
   switch (opcode) {
     case Opcode::kExp: return transform(a, [](float x) { return expf(x); });
+    case Opcode::kErf: return transform(a, [](float x) { return erff(x); });
     case Opcode::kRsqrt: return transform(a, [](float x) { return rsqrtf(x); });
     case Opcode::kSigmoid: return transform(a, [](float x) { return sigmoid(x); });
     case Opcode::kSilu: return activate(Activation::kSilu, a);
@@ -54,10 +54,11 @@ __device__ __forceinline__ void apply_float_only(Opcode opcode, float (&a)[kLane
   }
 }
 
-// a = opcode(a, b), for the opcodes of one or two arguments.
+// a = opcode(a, b), for all opcodes but kSelect. kConstant leaves a as it is.
 template <class R, int kLanes>
 __device__ __forceinline__ void apply(Opcode opcode, R (&a)[kLanes], const R (&b)[kLanes]) {
   switch (opcode) {
+    case Opcode::kConstant: return;
     case Opcode::kNeg: return combine(a, b, [](R x, R) { return -x; });
     case Opcode::kAbs: return combine(a, b, [](R x, R) { return abs(x); });
     case Opcode::kRelu: return combine(a, b, [](R x, R) { return max_or_nan(x, R{0}); });

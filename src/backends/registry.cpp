@@ -5,6 +5,7 @@
 #include <charconv>
 #include <map>
 
+#include "backends/device_list.h"
 #include "core/error.h"
 
 #ifdef HEADRACE_WITH_CPU
@@ -14,9 +15,16 @@
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/pager.h"
 #endif
+#ifdef HEADRACE_WITH_VULKAN
+#include "backends/vulkan/vulkan_backend.h"
+#endif
 
 namespace headrace {
 namespace {
+
+[[maybe_unused]] constexpr const char* kNoVulkan =
+    "This build of Headrace has no Vulkan back end. Install glslang and Vulkan's headers (on Debian or Ubuntu: sudo "
+    "apt-get install glslang-tools libvulkan-dev), and build it again.";
 
 using DeviceId = std::pair<std::string, int>;
 
@@ -47,7 +55,15 @@ std::shared_ptr<Device> make_device(const DeviceId& id) {
     throw DeviceError("This build of Headrace has no CUDA back end. Build it again with nvcc on the PATH.");
 #endif
   }
-  throw DeviceError(fmt::format(R"(Headrace has no back end for "{}". Use "cpu" or "cuda".)", id.first));
+  if (id.first == "vulkan") {
+#ifdef HEADRACE_WITH_VULKAN
+    const std::shared_ptr<vulkan::Context> context = open_vulkan(id.second);
+    return std::make_shared<Device>(make_vulkan_backend(context), make_vulkan_pager(context));
+#else
+    throw DeviceError(kNoVulkan);
+#endif
+  }
+  throw DeviceError(fmt::format(R"(Headrace has no back end for "{}". Use "cpu", "cuda" or "vulkan".)", id.first));
 }
 
 // Returns the count to put back, or 0.
@@ -59,6 +75,14 @@ int swap_cpu_threads([[maybe_unused]] int count) {
 }
 
 }  // namespace
+
+std::vector<DeviceInfo> list_vulkan_devices() {
+#ifdef HEADRACE_WITH_VULKAN
+  return describe_vulkan_adapters();
+#else
+  throw DeviceError(kNoVulkan);
+#endif
+}
 
 CpuThreads::CpuThreads(int count) : before_(swap_cpu_threads(count)) {}
 CpuThreads::~CpuThreads() { swap_cpu_threads(before_); }

@@ -38,8 +38,9 @@ class Conv1dTest : public OpTest {
     return {.dilation = dilation, .pad_before = taps / 2 * dilation, .pad_after = (taps - 1) / 2 * dilation};
   }
 
-  // The kernel's name is given for the CPU and for a GPU.
-  void expect(const std::string& kernel, const std::string& on_cpu, const std::string& on_gpu) {
+  // The kernel's name is given for the CPU and for CUDA. Vulkan has only its product, and a plain kernel for groups.
+  void expect(const std::string& kernel, const std::string& on_cpu, std::string on_gpu) {
+    if (GetParam().device == "vulkan" && on_gpu != "plain") on_gpu = "fma";
     EXPECT_THAT(kernel, StartsWith("conv1d_" + (GetParam().device == "cpu" ? on_cpu : on_gpu)));
   }
 };

@@ -11,7 +11,7 @@ class MovementTest : public OpTest {
  protected:
   HostTensor any(const Shape& shape) { return uniform(dtype(), shape, -1, dtype() == DType::kBool ? 1 : 1000); }
 };
-HEADRACE_TEST_ON(MovementTest, {"cpu", "cuda"}, {kAllDTypes.begin(), kAllDTypes.end()});
+HEADRACE_TEST_ON(MovementTest, {"cpu", "cuda", "vulkan"}, {kAllDTypes.begin(), kAllDTypes.end()});
 
 TEST_P(MovementTest, Copy) {
   for (const Shape& shape : {Shape{}, {1}, {4099}, {3, 5, 64}, {7, 9, 11}}) check_kernel(Copy{}, {any(shape)}, kExact);

@@ -140,8 +140,8 @@ void OpTest::SetUp() {
   try {
     device_ = open_device(GetParam().device);
   } catch (const DeviceError& error) {
-    const char* required = std::getenv("HEADRACE_REQUIRE_CUDA");
-    if (GetParam().device == "cuda" && required != nullptr && std::string_view(required) == "1") FAIL() << error.what();
+    const char* required = std::getenv(GetParam().device == "cuda" ? "HEADRACE_REQUIRE_CUDA" : "HEADRACE_REQUIRE_VULKAN");
+    if (GetParam().device != "cpu" && required != nullptr && std::string_view(required) == "1") FAIL() << error.what();
     GTEST_SKIP() << error.what();
   }
 }

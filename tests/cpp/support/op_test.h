@@ -39,7 +39,7 @@ struct Target {
 std::ostream& operator<<(std::ostream& stream, const Target& target);
 std::vector<Target> targets(const std::vector<std::string>& devices, const std::vector<DType>& dtypes);
 
-// Skips if the device cannot be opened, except that HEADRACE_REQUIRE_CUDA=1 makes a missing GPU a failure.
+// Skips if the device cannot be opened, except that HEADRACE_REQUIRE_CUDA=1 or _VULKAN=1 makes that a failure.
 class OpTest : public ::testing::TestWithParam<Target> {
  protected:
   void SetUp() override;
@@ -75,6 +75,6 @@ class OpTest : public ::testing::TestWithParam<Target> {
 // Runs the TEST_Ps of `Suite`, a class derived from OpTest, as Suite.Test/cuda_float16 and so on.
 #define HEADRACE_TEST_ON(Suite, ...) \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(targets(__VA_ARGS__)), ::testing::PrintToStringParamName())
-#define HEADRACE_TEST_EVERY_BACKEND(Suite) HEADRACE_TEST_ON(Suite, {"cpu", "cuda"}, {DType::kFloat32})
+#define HEADRACE_TEST_EVERY_BACKEND(Suite) HEADRACE_TEST_ON(Suite, {"cpu", "cuda", "vulkan"}, {DType::kFloat32})
 #define HEADRACE_TEST_EVERY_FLOAT(Suite) \
-  HEADRACE_TEST_ON(Suite, {"cpu", "cuda"}, {kComputeFloats.begin(), kComputeFloats.end()})
+  HEADRACE_TEST_ON(Suite, {"cpu", "cuda", "vulkan"}, {kComputeFloats.begin(), kComputeFloats.end()})

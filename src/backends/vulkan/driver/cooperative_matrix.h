@@ -1,0 +1,33 @@
+// The structures of VK_KHR_cooperative_matrix, which headers before 1.3.255, such as Debian 12's, lack.
+#pragma once
+
+#include "backends/vulkan/driver/api.h"
+
+namespace headrace::vulkan {
+
+constexpr const char* kMatrixExtension = "VK_KHR_cooperative_matrix";
+
+struct MatrixFeatures {
+  VkStructureType sType = static_cast<VkStructureType>(1000506000);
+  void* pNext = nullptr;
+  VkBool32 cooperative_matrix = VK_FALSE, robust_buffer_access = VK_FALSE;
+};
+
+struct MatrixProperties {
+  static constexpr int32_t kFloat16 = 0, kFloat32 = 1, kSubgroupScope = 3;
+  VkStructureType sType = static_cast<VkStructureType>(1000506001);
+  void* pNext = nullptr;
+  uint32_t rows = 0, columns = 0, depth = 0;
+  int32_t a_type = 0, b_type = 0, c_type = 0, result_type = 0;
+  VkBool32 saturates = VK_FALSE;
+  int32_t scope = 0;
+};
+
+using ListMatrixProperties = VkResult(VKAPI_PTR*)(VkPhysicalDevice, uint32_t*, MatrixProperties*);
+
+#ifdef VK_KHR_cooperative_matrix
+static_assert(sizeof(MatrixFeatures) == sizeof(VkPhysicalDeviceCooperativeMatrixFeaturesKHR));
+static_assert(sizeof(MatrixProperties) == sizeof(VkCooperativeMatrixPropertiesKHR));
+#endif
+
+}  // namespace headrace::vulkan

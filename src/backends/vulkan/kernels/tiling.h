@@ -1,0 +1,28 @@
+// Chooses a product's tile, and how many workgroups share its depth, by estimating the time of each choice.
+#pragma once
+
+#include "backends/vulkan/traits.h"
+
+namespace headrace::vulkan {
+
+struct Tile {
+  int64_t rows, columns;
+  int64_t part_rows, part_columns;  // Of a subgroup on matrix units, and otherwise of a thread.
+  int64_t row_vectors = 4;          // The depth of a step.
+  double efficiency = 1;            // Its rate on a busy core, as a part of the best tile's.
+};
+
+struct Tiling {
+  Tile tile{};
+  int64_t threads = 0, stages = 1, shared_vectors = 0;
+  int64_t splits = 1, split_depth = 0;
+};
+
+struct ProductSizes {
+  int64_t planes, rows, columns, depth;  // The depth counts vectors.
+  bool uses_matrices, may_split;
+};
+
+Tiling choose_tiling(const ProductSizes& sizes, const Traits& traits);
+
+}  // namespace headrace::vulkan

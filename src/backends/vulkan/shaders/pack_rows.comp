@@ -4,7 +4,6 @@
 #include "common.glsl"
 #include "math.glsl"
 #include "team.glsl"
-#include "scaling.glsl"
 #include "source_rows.glsl"
 
 layout(constant_id = 5) const uint kPackedType = 0;
@@ -13,6 +12,7 @@ layout(constant_id = 7) const uint kRuns = 1;  // For each thread.
 
 ARGUMENTS(uint64_t packed; uint64_t x; uint64_t peaks; uint64_t inverse; uint64_t factors; uint64_t frequency;
           uint64_t amplitude; uint peak_count;);
+#include "scaling.glsl"
 
 vec4 channel_values(uint64_t tensor, uint start, Place at) {
   return load_run(kFloat32, false, tensor, start + at.column, width - at.column);

@@ -4,7 +4,6 @@
 #extension GL_GOOGLE_include_directive : require
 #include "common.glsl"
 #include "team.glsl"
-#include "scaling.glsl"
 
 layout(constant_id = 3) const uint kType = 0;
 layout(constant_id = 4) const uint kPackedType = 0;
@@ -12,6 +11,7 @@ layout(constant_id = 5) const uint kKind = 0;
 const uint kPlain = 0, kFolded = 1, kPhased = 2;
 
 ARGUMENTS(uint64_t packed; uint64_t weight; uint64_t peaks; uint64_t inverse; uint peak_count;);
+#include "scaling.glsl"
 
 TABLE {
   uint item_count, channels, packed_channels;

@@ -173,7 +173,7 @@ class VulkanBackend final : public Backend {
   std::shared_ptr<Context> context_;
 };
 
-void force_limits(std::string_view text, Adapter& adapter) {
+void limit_adapter(std::string_view text, Adapter& adapter) {
   vulkan::force_limits(text, adapter.least_lanes, adapter.most_lanes, adapter.traits);
 }
 
@@ -188,7 +188,7 @@ std::string_view limits_in_environment() {
 std::vector<DeviceInfo> describe_vulkan_adapters() {
   std::vector<DeviceInfo> devices;
   for (vulkan::Adapter& adapter : vulkan::list_adapters(vulkan::load_api())) {
-    if (adapter.obstacle.empty()) vulkan::force_limits(vulkan::limits_in_environment(), adapter);
+    if (adapter.obstacle.empty()) vulkan::limit_adapter(vulkan::limits_in_environment(), adapter);
     devices.push_back({.name = fmt::format("vulkan:{}", devices.size()),
                        .hardware = adapter.name,
                        .driver = adapter.driver,
@@ -215,8 +215,8 @@ std::shared_ptr<vulkan::Context> open_vulkan(int index, std::string_view limits,
     throw DeviceError(fmt::format("Headrace cannot use {} through Vulkan: {}. Update its driver, or use device=\"cpu\".",
                                   adapter.name, adapter.obstacle));
   }
-  vulkan::force_limits(vulkan::limits_in_environment(), adapter);
-  vulkan::force_limits(limits, adapter);
+  vulkan::limit_adapter(vulkan::limits_in_environment(), adapter);
+  vulkan::limit_adapter(limits, adapter);
   return std::make_shared<vulkan::Context>(*api, std::move(adapter));
 }
 

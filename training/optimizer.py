@@ -1,7 +1,6 @@
 """Muon for weight matrices and Adam for the rest, in few enough launches for a small model.
 
-The model computes in bfloat16 and the optimizer keeps float32 masters. No step reads a value back,
-so a whole training step can be recorded in a CUDA graph.
+The model computes in bfloat16 and the optimizer keeps float32 masters.
 """
 
 from collections import defaultdict

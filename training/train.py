@@ -11,56 +11,29 @@ import torch
 from diffusers import StableDiffusionPipeline
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import headrace
 import scenes
 from architecture import TEXT_WIDTH, untrained_pipeline
 from optimizer import Optimizer
 
 Loss = Callable[[], Tensor]
 
-# Width, height and batch. Each size that a model trains at is a dataset and a CUDA graph.
+# Width, height and batch. Each size that a model trains at is a dataset.
 VAE_SIZES = ((128, 128, 16), (256, 256, 4))
 UNET_SIZES = ((256, 256, 64), (384, 288, 32), (288, 384, 32), (512, 512, 16))
 TEXT_BATCH = 256
 BATCHES_PER_DATASET = 128
 
 
-def _recorded(step: Loss) -> Loss:
-    """Returns `step` as a CUDA graph: these models are far too small to hide launch costs."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-        step()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        loss = step()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return loss
-
-    return replay
-
-
-def _fit(name: str, model: nn.Module, losses: Sequence[Loss], until: float, record: bool) -> None:
+def _fit(name: str, model: nn.Module, losses: Sequence[Loss], until: float) -> None:
     """Takes the losses in turn until the clock reads `until`, the rate falling to zero by then."""
     optimizer = Optimizer(model)
-
-    def step_for(loss: Loss) -> Loss:
-        def step() -> Tensor:
-            return optimizer.step(loss())
-
-        return _recorded(step) if record else step
-
-    steps = {loss: step_for(loss) for loss in dict.fromkeys(losses)}
     start, count, tenths_reported = time.monotonic(), 0, 0
     while (now := time.monotonic()) < until:
         progress = (now - start) / (until - start)
         optimizer.rate_scale.fill_(min(1, (count + 1) / 40, (1 - progress) / 0.7))
-        mean_loss = sum(steps[loss]().item() for loss in losses) / len(losses)
+        mean_loss = sum(optimizer.step(loss()).item() for loss in losses) / len(losses)
         count += len(losses)
         if progress * 10 >= tenths_reported:
             tenths_reported += 1
@@ -88,9 +61,8 @@ def train_text_encoder(pipe: StableDiffusionPipeline, seconds: float) -> None:
         targets = said[chosen].flatten() - scenes.UNSAID
         return functional.cross_entropy(logits, targets, label_smoothing=0.02)
 
-    # Transformers' mask code may read tensor values, which a CUDA graph cannot record.
     model = nn.ModuleList([pipe.text_encoder, reader])
-    _fit("text encoder", model, [loss], time.monotonic() + seconds, record=False)
+    _fit("text encoder", model, [loss], time.monotonic() + seconds)
 
 
 def train_vae(pipe: StableDiffusionPipeline, seconds: float) -> None:
@@ -107,7 +79,7 @@ def train_vae(pipe: StableDiffusionPipeline, seconds: float) -> None:
         attributes = scenes.random_attributes(batch * BATCHES_PER_DATASET).to(pipe.device)
         pictures = scenes.draw(attributes, width, height).bfloat16()
         losses.append(functools.partial(loss, pictures, batch))
-    _fit("vae", pipe.vae, losses, time.monotonic() + seconds, pipe.device.type == "cuda")
+    _fit("vae", pipe.vae, losses, time.monotonic() + seconds)
 
 
 def _encoded_scenes(pipe: StableDiffusionPipeline, width: int, height: int, batch: int) -> tuple[Tensor, Tensor]:
@@ -146,19 +118,18 @@ def train_unet(pipe: StableDiffusionPipeline, until: float) -> None:
         functools.partial(loss, latents, text, batch)
         for (latents, text), (_, _, batch) in zip(datasets, UNET_SIZES, strict=True)
     )
-    _fit("unet", pipe.unet, [default, default, *others], until, pipe.device.type == "cuda")
+    _fit("unet", pipe.unet, [default, default, *others], until)
 
 
 def train(out: Path, seconds: float, device: str) -> None:
     until = time.monotonic() + seconds
     random.seed(0)
     torch.manual_seed(0)
-    pipe = untrained_pipeline().to(device)
-    # cuDNN's attention is left out: it takes up to half a second to set up each new shape.
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        train_vae(pipe, 0.23 * seconds)
-        train_text_encoder(pipe, 0.05 * seconds)
-        train_unet(pipe, until)
+    pipe = headrace.accelerate(untrained_pipeline(), device=device)
+    train_vae(pipe, 0.23 * seconds)
+    train_text_encoder(pipe, 0.05 * seconds)
+    train_unet(pipe, until)
+    print(headrace.report(pipe))
     pipe.save_pretrained(out)
 
 

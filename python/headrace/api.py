@@ -32,7 +32,7 @@ def accelerate(
     """Makes a diffusers pipeline or any `nn.Module` run on the engine. Works in place, and returns its argument.
 
     Args:
-        target: The pipeline or module. If it is accelerated already, it takes the new settings.
+        target: The pipeline or module, or a list of them. If it is accelerated already, it takes the new settings.
         device: "cpu", "cuda" or "cuda:N"; the weights are moved there. By default each call runs where they are.
         memory_budget: Bytes, or text such as "6GiB", for all the target's models together. On a GPU their weights
             count, and wait on the host when they do not fit; on the CPU only working memory does. A call that cannot
@@ -45,8 +45,9 @@ def accelerate(
     destination = None if device is None else devices.require_device(device)
     tenancies = budget.admit(models, destination)
     if destination is not None:
-        movable: Any = target
-        movable.to(destination)
+        movables: Any = target if isinstance(target, list | tuple) else [target]
+        for movable in movables:
+            movable.to(destination)
     for model in models:
         _release_weights(model)
         _align_weights(model)

@@ -33,9 +33,20 @@ class AcceleratedMethod:
         self._attachment: Attachment = attachment
         functools.update_wrapper(self, self._plain(), updated=())
         # Hosts and tools look at these to learn a method's arguments.
-        for attribute in ("__func__", "__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"):
+        for attribute in ("__code__", "__defaults__", "__kwdefaults__", "__globals__", "__closure__"):
             if hasattr(self._plain(), attribute):
                 setattr(self, attribute, getattr(self._plain(), attribute))
+        if function := getattr(self._plain(), "__func__", None):
+            self.__func__ = self._unbound(function)
+
+    def _unbound(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For hosts that wrap a method's function and bind it again, as accelerate does for mixed precision."""
+
+        @functools.wraps(function)
+        def unbound(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            return self(*args, **kwargs) if model is self.__self__ else function(model, *args, **kwargs)
+
+        return unbound
 
     def _plain(self) -> Callable[..., Any]:
         """Looked up on each call, since hosts patch classes after the model is accelerated."""

@@ -9,15 +9,26 @@ import torch
 from headrace.errors import UsageError
 
 _DIFFUSERS_AUTOENCODERS = "diffusers.models.autoencoders."
+_PARALLEL_WRAPPERS = ("DistributedDataParallel", "DeepSpeedEngine")
 
 
 def models_of(target: object) -> dict[str, torch.nn.Module]:
-    """A module by itself, or the models of a diffusers pipeline."""
+    """A module by itself, the models of a diffusers pipeline, or those of a list of either."""
+    if isinstance(target, list | tuple):
+        models: dict[str, torch.nn.Module] = {}
+        for name, model in (named for part in target for named in models_of(part).items()):
+            if model not in models.values():
+                models[f"{name} {len(models) + 1}" if name in models else name] = model
+        return models
     if isinstance(target, torch.nn.Module):
-        return {type(target).__name__: target}
+        # What these do around the model's own forward, such as preparing to share gradients, must run on every call.
+        is_wrapper = any(cls.__name__ in _PARALLEL_WRAPPERS for cls in type(target).__mro__)
+        return models_of(target.module) if is_wrapper else {type(target).__name__: target}
     components = getattr(target, "components", None)
     if not isinstance(components, Mapping):
-        raise UsageError(f"Headrace takes a torch.nn.Module or a diffusers pipeline, not a {type(target).__name__}.")
+        raise UsageError(
+            f"Headrace takes a torch.nn.Module, a diffusers pipeline or a list of them, not a {type(target).__name__}."
+        )
     return {name: model for name, model in components.items() if isinstance(model, torch.nn.Module)}
 
 

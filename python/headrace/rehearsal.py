@@ -64,7 +64,9 @@ def _pixels_of(pipeline: Any, shape: torch.Size) -> int:
     if len(shape) == 4 and shape[1] == config.get("latent_channels"):
         scale = getattr(pipeline, "vae_scale_factor", 0) ** 2
     elif len(shape) == 5 and shape[1] == config.get("z_dim"):
-        scale = getattr(pipeline, "vae_scale_factor_spatial", 0) ** 2 * getattr(pipeline, "vae_scale_factor_temporal", 0)
+        scale = getattr(pipeline, "vae_scale_factor_spatial", 0) ** 2 * getattr(
+            pipeline, "vae_scale_factor_temporal", 0
+        )
     else:
         return 0
     return int(scale * shape[0] * math.prod(shape[2:]))

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import headrace
-from headrace.bench.gradients import gradients_of, worst_gradient
+from headrace.bench.training.gradients import gradients_of, worst_gradient
 from headrace.gradients import program
 from helpers import Lambda, assert_close, assert_native, twins
 

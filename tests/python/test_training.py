@@ -2,6 +2,7 @@
 
 import copy
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 
 import headrace
 import tiny_models
-from headrace.bench.gradients import gradients_of, worst_gradient
+from headrace.bench.training.gradients import gradients_of, worst_gradient
 from headrace.gradients import program
 from helpers import assert_close, assert_native, twins
 
@@ -222,3 +223,22 @@ def test_twenty_size_buckets_hold_no_more_memory_in_a_second_round():
         held.append(torch.cuda.memory_allocated())
     assert held[1] <= held[0]
     assert headrace.report(model).captures == len(sizes)
+
+
+@pytest.mark.parametrize("accelerated_first", [True, False])
+def test_accelerates_mixed_precision_wrapper_keeps_the_engine(device, accelerated_first):
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerator = accelerate.Accelerator(cpu=device == "cpu", mixed_precision="bf16")
+    model = unet(device)
+    batch = batch_for(model)
+    exact, peer = gradients(model, batch), gradients(model, batch, torch.bfloat16)
+    for wrap in (headrace.accelerate, accelerator.prepare)[:: 1 if accelerated_first else -1]:
+        model = wrap(model)
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    for _ in range(2):
+        assert_same_gradients(gradients(model, batch), exact, peer)
+    assert_native(model)
+    assert (headrace.report(model).backward_passes, headrace.report(model).replays) == (2, 1)
+    if accelerated_first:
+        assert_same_gradients(gradients(copy.deepcopy(model), batch), peer)
+        assert headrace.report(model).calls == 2

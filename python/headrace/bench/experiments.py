@@ -22,7 +22,7 @@ _LATER_STEPS = 5
 _STEPS_PER_PICTURE = 2  # The second use of a plan records its CUDA graph, which takes memory too.
 
 
-def _graphed(call: Call) -> Call:
+def graphed(call: Call) -> Call:
     """Returns a warmed-up plain call as a CUDA graph."""
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
@@ -79,7 +79,7 @@ def steady_call(workload: Workload, size: Size, repeats: int, device: torch.devi
     }
     measured = {f"{side}_mib": _peak_mib(side, call, device) for side, call in calls.items()}
     if device.type == "cuda":
-        calls["graphed"] = _graphed(calls["plain"])
+        calls["graphed"] = graphed(calls["plain"])
     measured |= {f"{side}_error": reference.check(side, call()) for side, call in calls.items()}
     require_native(model)
     return measured | {"error_limit": reference.limit} | median_ms(calls, repeats, device)

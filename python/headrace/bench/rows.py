@@ -56,7 +56,7 @@ _SWEEP = tuple((width, height) for width in _SWEEP_SIDES for height in _SWEEP_SI
 _UNSEEN = ((1152, 896), (1360, 1152))
 
 
-def _speed_up(title: str, baseline: str, bound: float, sides: str) -> Target:
+def speed_up(title: str, baseline: str, bound: float, sides: str) -> Target:
     return Target(
         f"{title}, against {baseline}", lambda m: m[f"{baseline}_ms"] / m["headrace_ms"], "x", "at least", bound, sides
     )
@@ -109,20 +109,20 @@ ROWS = (
         "sd15",
         "cuda",
         (partial(steady_call, SD15, (512, 512), 15),),
-        (_speed_up("step at 512x512", "graphed", 1.6, _GPU_TIMES),),
+        (speed_up("step at 512x512", "graphed", 1.6, _GPU_TIMES),),
     ),
     Row(
         "sdxl",
         "cuda",
         (partial(steady_call, SDXL, (1024, 1024), 9),),
-        (_speed_up("step at 1024x1024", "graphed", 1.2, _GPU_TIMES),),
+        (speed_up("step at 1024x1024", "graphed", 1.2, _GPU_TIMES),),
     ),
     Row(
         "vae",
         "cuda",
         (partial(steady_call, VAE, (1024, 1024), 7),),
         (
-            _speed_up("decode at 1024x1024", "plain", 2.5, _GPU_TIMES),
+            speed_up("decode at 1024x1024", "plain", 2.5, _GPU_TIMES),
             _activation_memory(0.5),
         ),
     ),
@@ -228,7 +228,7 @@ ROWS = (
         "wan-vae",
         "cuda",
         (partial(steady_call, WAN_VAE, (1280, 704), 3),),
-        (_speed_up("decode to 1280x704x33", "plain", 1.7, _GPU_TIMES), _activation_memory(0.6)),
+        (speed_up("decode to 1280x704x33", "plain", 1.7, _GPU_TIMES), _activation_memory(0.6)),
     ),
     Row(
         "wan-vae-capped",
@@ -249,19 +249,19 @@ ROWS = (
         "wan",
         "cuda",
         (partial(steady_call, WAN, (1280, 704), 5),),
-        (_speed_up("step at 1280x704x33", "plain", 1, _GPU_TIMES),),
+        (speed_up("step at 1280x704x33", "plain", 1, _GPU_TIMES),),
     ),
     _streamed("wan-streamed", WAN, (1280, 704), 4),
     Row(
         "cpu-sd15",
         "cpu",
         (partial(steady_call, replace(SD15, dtype=torch.float32), (256, 256), 5),),
-        (_speed_up("step at 256x256", "plain", 1.15, _TIMES),),
+        (speed_up("step at 256x256", "plain", 1.15, _TIMES),),
     ),
     Row(
         "cpu-vae",
         "cpu",
         (partial(steady_call, replace(VAE, dtype=torch.float32), (256, 256), 5),),
-        (_speed_up("decode at 256x256", "plain", 1.15, _TIMES),),
+        (speed_up("decode at 256x256", "plain", 1.15, _TIMES),),
     ),
 )

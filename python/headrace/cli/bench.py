@@ -26,8 +26,9 @@ def run(options: argparse.Namespace) -> None:
     from headrace.bench import changes, rows, runner, spilling
     from headrace.bench.comfyui import rows as comfyui
     from headrace.bench.speech import rows as speech
+    from headrace.bench.training import rows as training
 
-    all_rows = (*rows.ROWS, *changes.ROWS, *comfyui.ROWS, *spilling.ROWS, *speech.ROWS)
+    all_rows = (*rows.ROWS, *changes.ROWS, *comfyui.ROWS, *spilling.ROWS, *speech.ROWS, *training.ROWS)
     if options.list:
         listing = [(row.name, row.device, target.title, target.reach) for row in all_rows for target in row.targets]
         print_table([("row", "device", "figure", "reach"), *listing])

@@ -15,7 +15,7 @@ from test_bench import TINY_TEXT, TINY_UNET, TINY_VAE
 TINY = FineTuning(TINY_UNET, (64, 48))
 TINY_SD15 = Denoise(
     SD15.config | {"block_out_channels": (32,) * 4, "layers_per_block": 1, "cross_attention_dim": 16},
-    0,
+    709_796,
     torch.float32,
 )
 TINY_ARGUMENTS = {

@@ -67,8 +67,10 @@ def _check_afterwards(workload: Workload, model: nn.Module, results: Sequence[tu
     return {"headrace_error": error, "error_limit": limit}
 
 
-def steady_call(workload: Workload, size: Size, repeats: int, device: torch.device) -> Measurements:
-    """Time and working memory of a warm call: plain, Headrace and, on a GPU, graphed plain."""
+def steady_call(
+    workload: Workload, size: Size, repeats: int, device: torch.device, with_graph: bool = True
+) -> Measurements:
+    """Time and working memory of a warm call: plain, Headrace and, on a GPU if wanted, graphed plain."""
     plain_model = workload.build(device)
     inputs = workload.inputs(size, device)
     reference = Reference(workload, plain_model, inputs)
@@ -78,7 +80,7 @@ def steady_call(workload: Workload, size: Size, repeats: int, device: torch.devi
         "headrace": partial(workload.call, model, inputs),
     }
     measured = {f"{side}_mib": _peak_mib(side, call, device) for side, call in calls.items()}
-    if device.type == "cuda":
+    if with_graph and device.type == "cuda":
         calls["graphed"] = graphed(calls["plain"])
     measured |= {f"{side}_error": reference.check(side, call()) for side, call in calls.items()}
     require_native(model)

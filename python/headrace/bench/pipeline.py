@@ -17,7 +17,7 @@ from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.workloads import SDXL, VAE, Size, Workload
 from headrace.measure import relative_error, timed
 
-_QUICK_STEPS = 2  # The second records a CUDA graph.
+_WARM_UP_STEPS = 2  # The second records a CUDA graph.
 # By the end of the second round every plan has been recorded.
 _SETTLING_ROUNDS = 2
 _WARM_UP_SIZE = (64, 64)
@@ -80,12 +80,12 @@ def _paint(pipe: Any, size: Size, steps: int) -> Tensor:
 def capped_sweep(
     workload: Pipeline, sizes: Sequence[Size], budget_bytes: int, steps: int, rounds: int, device: torch.device
 ) -> Measurements:
-    """A picture at each size, uncapped and under the budget, and then more rounds of quick ones under the budget."""
+    """A picture at each size, uncapped and under the budget, and then more rounds under it, of one step each."""
     pipe = workload.build(device)
     parts = {"unet": workload.unet, "vae": workload.vae}
     inputs = {name: part.inputs(sizes[0], device) for name, part in parts.items()}
     references = {name: Reference(part, getattr(pipe, name), inputs[name]) for name, part in parts.items()}
-    _paint(headrace.accelerate(pipe), _WARM_UP_SIZE, _QUICK_STEPS)
+    _paint(headrace.accelerate(pipe), _WARM_UP_SIZE, _WARM_UP_STEPS)
     uncapped = [timed(partial(_paint, pipe, size, steps), device) for size in sizes]
     del pipe
 
@@ -97,14 +97,14 @@ def capped_sweep(
             require_native(getattr(pipe, name))
 
     with accelerated_within(partial(workload.build, device), check, budget_bytes, device) as (pipe, held_mib):
-        _paint(pipe, _WARM_UP_SIZE, _QUICK_STEPS)
+        _paint(pipe, _WARM_UP_SIZE, _WARM_UP_STEPS)
         capped, card_mib, host_mib = [], [], []
         for turn in range(rounds):
             for size in sizes:
                 if turn == 0:
                     capped.append(timed(partial(_paint, pipe, size, steps), device))
                 else:
-                    _paint(pipe, size, _QUICK_STEPS)
+                    _paint(pipe, size, steps=1)
                 card_mib.append(held_mib())
                 host_mib.append(used_mib(_HOST))
     difference = max(relative_error(ours, theirs) for (ours, _), (theirs, _) in zip(capped, uncapped, strict=True))

@@ -227,8 +227,8 @@ ROWS = (
     Row(
         "wan-vae",
         "cuda",
-        (partial(steady_call, WAN_VAE, (1280, 704), 3),),
-        (speed_up("decode to 1280x704x33", "plain", 1.7, _GPU_TIMES), _activation_memory(0.6)),
+        (partial(steady_call, WAN_VAE, (1280, 704), 3, with_graph=False),),
+        (speed_up("decode to 1280x704x33", "plain", 1.7, _TIMES), _activation_memory(0.6)),
     ),
     Row(
         "wan-vae-capped",
@@ -248,8 +248,8 @@ ROWS = (
     Row(
         "wan",
         "cuda",
-        (partial(steady_call, WAN, (1280, 704), 5),),
-        (speed_up("step at 1280x704x33", "plain", 1, _GPU_TIMES),),
+        (partial(steady_call, WAN, (1280, 704), 5, with_graph=False),),
+        (speed_up("step at 1280x704x33", "plain", 1, _TIMES),),
     ),
     _streamed("wan-streamed", WAN, (1280, 704), 4),
     Row(

@@ -55,6 +55,7 @@ void bind_budget(nb::module_& module) {
   nb::class_<Tenant>(module, "Tenant")
       .def("holds", holds, nb::arg(), nb::arg("only_own") = false, WithoutGil())
       .def("set_fixed_bytes", [](Tenant& self, int64_t bytes) { self.fixed_bytes = bytes; })
+      .def("add_waiting_bytes", [](Tenant& self, int64_t bytes) { self.waiting_bytes += bytes; })
       .def("set_runs_between_others", [](Tenant& self, bool value) { self.runs_between_others = value; })
       .def(
           "allocate", [](const Tenant& self, int64_t bytes) { return self.budget->allocate(self, bytes); },

@@ -4,11 +4,11 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
-from headrace import _core, devices, hosts
+from headrace import _core, devices, hosts, waiting
 from headrace.errors import DeviceError, OutOfMemoryError
 from headrace.reporting import Report
 
@@ -130,11 +130,23 @@ class Tenancy:
                 else:
                     self.load(device, whole=False)
             self._running_calls += 1
+        if self.budget.limit_bytes is not None:
+            waiting.start_counting()
 
     def __exit__(self, *_error: object) -> None:
         with self._lock:
             self._running_calls -= 1
+        waiting.stop_counting()
         self.last_call_time = time.monotonic()
+
+    @contextlib.contextmanager
+    def also_holding(self, size_bytes: int, device: torch.device) -> Iterator[None]:
+        tenant = self.tenant(device)
+        tenant.add_waiting_bytes(size_bytes)
+        try:
+            yield
+        finally:
+            tenant.add_waiting_bytes(-size_bytes)
 
     @property
     def addresses_in_use(self) -> Sequence[int]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from headrace import _core, devices, spill
+from headrace import _core, devices, spill, waiting
 from headrace.budget import WHAT_IS_FREE, Tenancy
 from headrace.errors import Error, OutOfMemoryError
 from headrace.reporting import Report
@@ -75,7 +75,12 @@ class Plan:
             if getattr(_thread, "is_rehearsing", False):
                 self._require_fit(inputs)
                 raise _RehearsedError
-            executable = self._run((inputs, outputs, numbers, devices.current_stream(self._device)))
+            arguments = inputs, outputs, numbers, devices.current_stream(self._device)
+            if self._tenancy and (waiting_bytes := waiting.bytes_beside(inputs, self._device)):
+                with self._tenancy.also_holding(waiting_bytes, self._device):
+                    executable = self._run(arguments)
+            else:
+                executable = self._run(arguments)
         except OutOfMemoryError as error:
             raise devices.TorchOutOfMemoryError(*error.args) from None
         report = self._report

@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 
 import torch
 
-from headrace import _core, devices, spill
+from headrace import _core, devices, spill, waiting
 from headrace.budget import Tenancy
 from headrace.capture.lazy import TensorSpec
 from headrace.errors import HeadraceWarning
@@ -67,6 +67,7 @@ class Program:
             self._widened = self._widened or self._plan.widened()
             self._widened.launch(inputs, addresses, numbers, weight_bytes)
             self._note_overflow(mended=_all_finite(outputs))
+        waiting.note(outputs)
         return outputs
 
     def _allocate_outputs(self) -> list[torch.Tensor]:

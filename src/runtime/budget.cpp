@@ -169,7 +169,7 @@ int64_t Budget::fixed_bytes() const {
 int64_t Budget::loose_bytes() const {
   int64_t bytes = 0;
   for (const auto& reference : tenants_) {
-    if (const auto tenant = reference.lock()) bytes += tenant->fixed_bytes;
+    if (const auto tenant = reference.lock()) bytes += tenant->fixed_bytes + tenant->waiting_bytes;
   }
   return bytes;
 }

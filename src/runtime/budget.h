@@ -16,6 +16,8 @@ struct Tenant {
   std::shared_ptr<Budget> budget;
   // Its tensors on the device that are in no block. They count, but cannot move.
   std::atomic<int64_t> fixed_bytes = 0;
+  // What its running calls keep in the host's tensors, from one plan for a later one. That counts likewise.
+  std::atomic<int64_t> waiting_bytes = 0;
   // It runs once between others' runs, as a VAE does, so moving their weights for it is paid for on each run.
   std::atomic<bool> runs_between_others = false;
 };

@@ -58,6 +58,28 @@ def test_pipeline_keeps_one_budget_and_paints_the_same(device):
     assert 0 < headrace.report(pipe).peak_bytes <= 64 * MIB
 
 
+@pytest.mark.filterwarnings("ignore:.*PyTorch runs")
+@pytest.mark.parametrize("replay", [True, False])
+@pytest.mark.parametrize("made_by_pytorch", [True, False])
+def test_tensor_that_waits_across_fallback_ops_leaves_less_for_the_plans_between(device, made_by_pytorch, replay):
+    def forward(self, x):
+        skip = self.spread(x)
+        skip = torch.special.bessel_j0(skip) if made_by_pytorch else skip
+        x = torch.special.bessel_j0(self.wide(torch.special.bessel_j0(x)))
+        return x + self.gather(skip)
+
+    wide = nn.Sequential(nn.Linear(8, 512), nn.LayerNorm(512), nn.Linear(512, 8))
+    model = Lambda(forward, spread=nn.Linear(8, 384), wide=wide, gather=nn.Linear(384, 8)).to(device)
+    x = torch.randn(4096, 8, device=device)  # The skip takes 6 MiB, and the wide layers 8 MiB when whole.
+    expected = model(x)
+    headrace.accelerate(model, memory_budget="10MiB", replay=replay)
+    for _ in range(2):
+        split_ops = headrace.report(model).split_ops
+        assert_close(model(x), expected)
+        assert headrace.report(model).split_ops > split_ops
+    assert 6 * MIB < headrace.report(model).peak_bytes <= 10 * MIB
+
+
 @pytest.mark.gpu
 def test_weights_that_do_not_fit_are_streamed_under_cuda_graphs():
     plain, model = on_budget(stack(32), 120)

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from headrace import waiting
 from headrace.capture.lazy import TensorSpec
 from headrace.capture.templates import Template, tensors_in
 from headrace.gradients.passes import run_forward
@@ -110,6 +111,7 @@ class TorchStep:
         results = list(tensors_in(self.function(*args, **kwargs)))
         if list(map(spec_of, results)) != self.results:
             raise StaleTapeError(self.function)
+        waiting.note(results, tensors_in((args, kwargs)))
         return results
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
-from headrace import _core
+from headrace import _core, waiting
 from headrace.capture import autograd, functions, rebinding
 from headrace.capture.lazy import Dims, Lazy, Note, UnsupportedError, engine_dtype, require
 from headrace.capture.placeholder import Placeholder, Proxy, real_tensor, without_proxies
@@ -272,6 +272,7 @@ class Tracer(TorchFunctionMode):
         results = list(tensors_in(result))
         if not operands and not results:
             return result
+        waiting.note(results, operands)
         name = functions.name_of(func)
         writes = functions.writes_in_place(func, kwargs)
         if writes:

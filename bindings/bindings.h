@@ -24,6 +24,7 @@ std::function<void()> interrupt_poll();
 
 void bind_budget(nb::module_& module);
 void bind_graph(nb::module_& module);
+void bind_mirror(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_signal_layers(nb::module_& module);  // After bind_graph.

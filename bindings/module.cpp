@@ -30,6 +30,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   headrace::bind_budget(module);
   headrace::bind_model(module);
   headrace::bind_runtime(module);
+  headrace::bind_mirror(module);
   headrace::bind_training(module);
   headrace::bind_snapshot(module);
   headrace::bind_speech(module);

@@ -8,7 +8,7 @@ import torch
 
 from headrace import compile_backend, devices, hosts, spill
 from headrace.attachment import Attachment, attachment_of
-from headrace.budget import WHAT_IS_FREE, Budget
+from headrace.budget import WHAT_IS_FREE, Budget, Tenancy
 from headrace.capture.recorder import ORDINARY_TYPES
 from headrace.errors import UsageError
 from headrace.gradients.timeline import TIMELINE
@@ -34,6 +34,7 @@ def accelerate(
     Args:
         target: The pipeline or module, or a list of them. If it is accelerated already, it takes the new settings.
         device: "cpu", "cuda" or "cuda:N"; the weights are moved there. By default each call runs where they are.
+            With "vulkan" or "vulkan:N" they stay, and that device works on copies; see docs/devices.md.
         memory_budget: Bytes, or text such as "6GiB", for all the target's models together. On a GPU their weights
             count, and wait on the host when they do not fit; on the CPU only working memory does. A call that cannot
             be made to fit raises OutOfMemoryError before it starts. By default, calls fit into what is free.
@@ -43,7 +44,13 @@ def accelerate(
     models = [model for model in hosts.models_of(target).values() if not isinstance(model, torch.jit.ScriptModule)]
     budget = WHAT_IS_FREE if memory_budget is None else Budget(parse_bytes(memory_budget))
     destination = None if device is None else devices.require_device(device)
-    tenancies = budget.admit(models, destination)
+    vulkan = None
+    if destination is not None and destination.type == "vulkan":
+        vulkan, destination = destination, None
+    if vulkan or (destination and devices.is_foreign(destination)):
+        tenancies = {model: Tenancy(budget, model) for model in models}
+    else:
+        tenancies = budget.admit(models, destination)
     if destination is not None:
         movables: Any = target if isinstance(target, list | tuple) else [target]
         for movable in movables:
@@ -51,7 +58,7 @@ def accelerate(
     for model in models:
         _release_weights(model)
         _align_weights(model)
-        policy = Policy(tenancies.get(model), guards_overflow=hosts.is_autoencoder(model))
+        policy = Policy(tenancies.get(model), guards_overflow=hosts.is_autoencoder(model), vulkan=vulkan)
         history = Report()
         # Attached afresh, since a host may have replaced the methods in the meantime.
         if attachment := attachment_of(model):
@@ -69,6 +76,7 @@ def _release_weights(model: torch.nn.Module) -> None:
     """Takes back from an earlier budget the weights that it still holds."""
     attachment = attachment_of(model)
     if attachment and attachment.runner and attachment.runner.tenancy:
+        attachment.runner.forget()
         attachment.runner.tenancy.release()
 
 
@@ -84,6 +92,12 @@ def runners_of(target: object) -> dict[str, Runner]:
     return {name: it.runner for name, it in attachments.items() if it is not None and it.runner is not None}
 
 
+def vulkan_device_of(target: object) -> torch.device | None:
+    """The one on which any of the target's models runs."""
+    engines = (engine for runner in runners_of(target).values() for engine in runner.engines())
+    return next((engine for engine in engines if engine.type == "vulkan"), None)
+
+
 def restore(target: T, /) -> T:
     """Makes the target plain again, and frees what the engine held for it. The weights keep their bits throughout."""
     for _, module in hosts.modules_of(target):
@@ -94,7 +108,10 @@ def restore(target: T, /) -> T:
 
 
 def refresh(target: T, /) -> T:
-    """Forgets every capture and plan. Needed only after a change that Headrace cannot see: to a global variable."""
+    """Forgets every capture, plan and copy. Needed only after a change that Headrace cannot see.
+
+    That is a change to a global variable or, on Vulkan, to a few elements of a large weight through `.data` or NumPy.
+    """
     for runner in runners_of(target).values():
         runner.forget()
     return target
@@ -127,6 +144,7 @@ def plain(target: object, /) -> Iterator[None]:
     """Runs the target in PyTorch for a while, on all threads, and keeps its plans."""
     runners = runners_of(target).values()
     for runner in runners:
+        runner.yield_to_pytorch()
         runner.paused += 1
     try:
         yield

@@ -84,7 +84,7 @@ class Budget:
     def _require_space(self, models: Iterable[torch.nn.Module], device: torch.device) -> None:
         budget = self.on(device)
         total_bytes = freed_bytes = 0
-        for weights in map(_movable_weights, models):
+        for weights in map(movable_weights, models):
             total_bytes += sum(layout.bytes for layout in budget.lay_out([weight.nbytes for weight in weights]))
             # Weights mapped from a file are page cache, which counts as free already.
             freed_bytes += sum(it.nbytes for it in weights if it.is_cpu and it.untyped_storage().resizable())
@@ -109,7 +109,7 @@ class Tenancy:
         self.is_awake = budget.limit_bytes is not None
         self.last_call_time = 0.0
         self.before_call: Callable[[], None] | None = None
-        self._model = model
+        self.model = model
         self._tenants: dict[torch.device, _core.Tenant] = {}
         self._addresses: Sequence[int] = ()
         self._move_due_on: torch.device | None = None
@@ -126,7 +126,7 @@ class Tenancy:
             if self._move_due_on and not (self._running_calls or torch.cuda.is_current_stream_capturing()):
                 device, self._move_due_on = self._move_due_on, None
                 if self.is_awake:
-                    self._gather([*self._model.parameters(), *self._model.buffers()], device)
+                    self._gather([*self.model.parameters(), *self.model.buffers()], device)
                 else:
                     self.load(device, whole=False)
             self._running_calls += 1
@@ -154,14 +154,14 @@ class Tenancy:
 
     def note_cramped(self) -> None:
         """A running call has its weights' addresses in hand, so they move at the start of the next."""
-        if not self.is_awake and (device := hosts.home_device(self._model)).type == "cuda":
+        if not self.is_awake and (device := hosts.home_device(self.model)).type == "cuda":
             self._move_due_on = device
 
     def tenant(self, device: torch.device) -> _core.Tenant:
         with self._lock:
             if device not in self._tenants:
                 self._tenants[device] = self.budget.on(device).add_tenant()
-                if device.type == "cuda" and hosts.is_autoencoder(self._model):
+                if device.type == "cuda" and hosts.is_autoencoder(self.model):
                     self._tenants[device].set_runs_between_others(True)
             return self._tenants[device]
 
@@ -184,7 +184,7 @@ class Tenancy:
             left_gpu = any(weights[index].is_cuda for index in layout.weights)
             for index, offset_bytes in zip(layout.weights, layout.offsets_bytes, strict=True):
                 weight = weights[index]
-                _move(weight, block.view(offset_bytes, weight.nbytes, device.index).untyped_storage())
+                move_weight(weight, block.view(offset_bytes, weight.nbytes, device.index).untyped_storage())
             if block.is_on_host() and left_gpu:
                 torch.cuda.empty_cache()  # The next block can have the memory that these weights have left.
         torch.cuda.empty_cache()
@@ -192,10 +192,10 @@ class Tenancy:
     def load(self, device: torch.device, whole: bool) -> None:
         """Puts in blocks the weights that are on this GPU, or brings the whole model there."""
         self.is_awake = True
-        self._move_in([it for it in _movable_weights(self._model) if whole or it.device == device], device)
+        self._move_in([it for it in movable_weights(self.model) if whole or it.device == device], device)
         if whole:
-            self._model.to(device)
-        self._count([*self._model.parameters(), *self._model.buffers()], device)
+            self.model.to(device)
+        self._count([*self.model.parameters(), *self.model.buffers()], device)
 
     def wake_if_idle(self, device: torch.device, addresses_in_use: set[int]) -> int:
         """Returns the bytes that it has put in blocks."""
@@ -204,7 +204,7 @@ class Tenancy:
         try:
             if self.is_awake or self._running_calls:
                 return 0
-            weights = [it for it in _movable_weights(self._model) if it.device == device]
+            weights = [it for it in movable_weights(self.model) if it.device == device]
             if not weights or any(weight.data_ptr() in addresses_in_use for weight in weights):
                 return 0
             self.load(device, whole=False)
@@ -238,7 +238,7 @@ class Tenancy:
         largest_bytes = _LARGEST_FIXED_PART * (self.budget.limit_bytes or self.budget.on(device).room_bytes())
         if sum(loose.values()) <= largest_bytes:
             return False
-        weights = [weight for weight in _movable_weights(self._model) if id(weight) in loose]
+        weights = [weight for weight in movable_weights(self.model) if id(weight) in loose]
         if (moving_bytes := sum(weight.nbytes for weight in weights)) <= largest_bytes:
             return False
         self.tenant(device).set_fixed_bytes(sum(loose.values()) - moving_bytes)
@@ -256,12 +256,12 @@ class Tenancy:
 
     def release(self) -> None:
         """Gives the weights back to PyTorch. Those that the GPU has no room for stay as they are, and still work."""
-        for device in self._tenants if self.is_awake else ():
-            weights = list(self._model.parameters())
+        for device in [it for it in self._tenants if self.is_awake and it.type == "cuda"]:
+            weights = list(self.model.parameters())
             with contextlib.suppress(torch.OutOfMemoryError):
                 for weight, held in zip(weights, self._holds(weights, device, only_own=True), strict=True):
                     if held:
-                        _move(weight, torch.UntypedStorage(weight.nbytes, device=device))
+                        move_weight(weight, torch.UntypedStorage(weight.nbytes, device=device))
 
     def _holds(self, tensors: Sequence[torch.Tensor], device: torch.device, only_own: bool = False) -> list[bool]:
         return self.tenant(device).holds([it.data_ptr() if _is_plain(it) else 0 for it in tensors], only_own)
@@ -284,7 +284,7 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return ordinary and tensor.layout == torch.strided and not tensor.is_meta
 
 
-def _movable_weights(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+def movable_weights(model: torch.nn.Module) -> list[torch.nn.Parameter]:
     """Not those on a GPU that are a part of some larger tensor, from which moving would cut them off."""
     return [
         weight
@@ -295,7 +295,7 @@ def _movable_weights(model: torch.nn.Module) -> list[torch.nn.Parameter]:
     ]
 
 
-def _move(weight: torch.nn.Parameter, storage: torch.UntypedStorage) -> None:
+def move_weight(weight: torch.nn.Parameter, storage: torch.UntypedStorage) -> None:
     """The Parameter stays the same object, with the strides that `.to()` would give it."""
     with torch.inference_mode(weight.is_inference()), torch.no_grad():
         strides = torch.empty_like(weight, device="meta").stride()

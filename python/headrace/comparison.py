@@ -41,8 +41,9 @@ class Comparison:
 def _random_state_kept(arguments: object, device: torch.device) -> Iterator[None]:
     generators = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Generator)]
     states, python_state = [generator.get_state() for generator in generators], random.getstate()
+    is_gpu = device.type in ("cuda", "xpu")
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with torch.random.fork_rng([device] if is_gpu else [], device_type=device.type if is_gpu else "cuda"):
             yield
     finally:
         random.setstate(python_state)
@@ -81,7 +82,7 @@ def check(target: Any, /, *args: Any, **kwargs: Any) -> Comparison:
             own_call()()
         with _random_state_kept((args, kwargs), device), _running_statistics_kept(target), torch.no_grad():
             call = own_call()
-            with measure.PeakMemory(device, arena=accelerated) as memory:
+            with measure.PeakMemory(device, arena=accelerated, vulkan=api.vulkan_device_of(target)) as memory:
                 result, seconds = measure.timed(call, device)
         return result, seconds, memory.bytes
 

@@ -4,6 +4,7 @@ import torch
 
 from headrace import _core
 from headrace.errors import DeviceError, OutOfMemoryError
+from headrace.vulkan import adapters
 
 
 class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
@@ -13,15 +14,33 @@ class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
 def indexed(device: torch.device | str | int) -> torch.device:
     """The device as a tensor on it reports it: "cuda" gets the current index, and "cpu" has none."""
     device = torch.device(device)
-    if device.type == "cuda" and device.index is None:
-        return torch.device("cuda", torch.cuda.current_device())
+    if device.type in ("cuda", "xpu") and device.index is None:
+        return torch.device(device.type, torch.get_device_module(device).current_device())
+    if device.type == "vulkan":
+        return torch.device("vulkan", device.index or 0)
     return torch.device("cpu") if device.type == "cpu" else device
+
+
+def is_foreign(device: torch.device) -> bool:
+    """A GPU that the engine reaches only through Vulkan. ROCm's PyTorch calls AMD's "cuda"."""
+    return device.type == "xpu" or (device.type == "cuda" and bool(torch.version.hip))
+
+
+def engine_for(device: torch.device) -> torch.device:
+    """Where the engine runs a model whose tensors are on this device, unless it is told otherwise."""
+    if not is_foreign(device):
+        return device
+    card = torch.get_device_module(device).get_device_properties(device)
+    has_address = hasattr(card, "pci_bus_id")
+    address = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}" if has_address else ""
+    vendor = adapters.INTEL if device.type == "xpu" else adapters.AMD
+    return torch.device(adapters.same_card(card.name, vendor, address, card.total_memory))
 
 
 def open_device(device: torch.device) -> _core.Device:
     """Raises DeviceError, with the remedy, if the engine cannot run there."""
-    if device.type == "cuda" and torch.version.hip:
-        raise DeviceError("Headrace has no back end for AMD GPUs under ROCm. Run the model plain, or on the CPU.")
+    if is_foreign(device):
+        raise DeviceError("On AMD and Intel GPUs, Headrace runs only models that are given to headrace.accelerate.")
     return _core.open_device(str(device))
 
 
@@ -30,7 +49,9 @@ def require_device(name: torch.device | str) -> torch.device:
     try:
         device = torch.device(name)
     except (RuntimeError, TypeError):
-        raise DeviceError(f'Headrace has no device {name!r}. Use "cpu", "cuda" or "cuda:N".') from None
+        raise DeviceError(f'Headrace has no device {name!r}. Use "cpu", "cuda[:N]" or "vulkan[:N]".') from None
+    if device.type == "xpu" and not torch.xpu.is_available():
+        raise DeviceError(f'PyTorch {torch.__version__} sees no XPU device. For an Intel GPU, use device="vulkan".')
     if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
         remedy = "Check the NVIDIA driver with nvidia-smi" if torch.version.cuda else "Install a CUDA build of PyTorch"
         raise DeviceError(
@@ -38,7 +59,7 @@ def require_device(name: torch.device | str) -> torch.device:
             f'{remedy}, or use device="cpu".'
         )
     device = indexed(device)
-    open_device(device)
+    open_device(engine_for(device))
     return device
 
 

@@ -16,14 +16,15 @@ import torch
 from headrace import devices
 
 T = TypeVar("T")
+_GPUS = ("cuda", "xpu")
 
 
 def timed(function: Callable[[], T], device: torch.device | str) -> tuple[T, float]:
     """The result, and the seconds until the device has finished."""
 
     def now() -> float:
-        if torch.device(device).type == "cuda":
-            torch.cuda.synchronize(device)
+        if torch.device(device).type in _GPUS:
+            torch.get_device_module(device).synchronize(device)
         return time.perf_counter()
 
     start = now()
@@ -38,7 +39,9 @@ class PeakMemory:
     full, even if an earlier call made it; leave it out with `arena=False` when measuring plain PyTorch.
     """
 
-    def __init__(self, device: torch.device | str, arena: bool = True) -> None:
+    def __init__(self, device: torch.device | str, arena: bool = True, vulkan: torch.device | None = None) -> None:
+        """`vulkan` is the device that has the arena, if the tensors' does not."""
+        self._vulkan = vulkan
         self._device = devices.indexed(device)
         self._counts_arena = arena
         self._start = 0
@@ -46,27 +49,29 @@ class PeakMemory:
 
     def __enter__(self) -> "PeakMemory":
         gc.collect()
-        if self._device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self._device)
-            self._start = torch.cuda.memory_allocated(self._device)
+        if self._device.type in _GPUS:
+            torch.get_device_module(self._device).reset_peak_memory_stats(self._device)
+            self._start = torch.get_device_module(self._device).memory_allocated(self._device)
             return self
         # Memory that malloc kept would be reused unseen. Writing 5 resets the kernel's high-water mark.
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
-        self._start = _process_bytes("VmRSS") - self._arena_bytes()
+        self._start = _process_bytes("VmRSS") - (0 if self._vulkan else self._arena_bytes())
         return self
 
     def __exit__(self, *_error: object) -> None:
-        if self._device.type == "cuda":
-            peak = torch.cuda.max_memory_allocated(self._device) + self._arena_bytes()
+        if self._device.type in _GPUS:
+            peak = torch.get_device_module(self._device).max_memory_allocated(self._device) + self._arena_bytes()
         else:
-            peak = _process_bytes("VmHWM")
+            peak = _process_bytes("VmHWM") + (self._arena_bytes() if self._vulkan else 0)
         self.bytes = max(peak - self._start, 0)
 
     def _arena_bytes(self) -> int:
-        return devices.open_device(self._device).arena_bytes() if self._counts_arena else 0
+        if not self._counts_arena or (devices.is_foreign(self._device) and not self._vulkan):
+            return 0
+        return devices.open_device(self._vulkan or self._device).arena_bytes()
 
 
 def _process_bytes(field: str) -> int:

@@ -18,6 +18,8 @@ from headrace.errors import HeadraceWarning
 from headrace.gradients.program import TrainingProgram, Wish
 from headrace.plans import Plan
 from headrace.reporting import Report
+from headrace.vulkan.copies import Copies
+from headrace.vulkan.plans import MirroredPlan
 
 # A model with fallbacks needs a plan for each native region, so the bound is on their kernels: some 60 SDXL sizes.
 MAX_CACHED_KERNELS = 60_000
@@ -28,6 +30,8 @@ class Policy:
     tenancy: Tenancy | None = None
     guards_overflow: bool = False
     """Check float16 results, at the cost of a wait for the device, and redo overflowed work in float32."""
+    vulkan: torch.device | None = None
+    """Run on this Vulkan device, wherever the tensors are."""
 
 
 class Program:
@@ -40,10 +44,11 @@ class Program:
         self._report = programs.report
         self._tenancy = programs.policy.tenancy
         self._outputs = outputs
-        self._plan = Plan(graph, self._device, self._tenancy, self._report)
+        plan = Plan(graph, programs.engine, self._tenancy, self._report)
+        self._plan = plan if programs.copies is None else MirroredPlan(plan, graph, programs.copies)
         self.is_guarded = guarded
         """It waits for its results, to check them for overflow, and may warn."""
-        self._widened: Plan | None = None
+        self._widened: Plan | MirroredPlan | None = None
 
     @property
     def kernels(self) -> Counter[str]:
@@ -54,7 +59,7 @@ class Program:
         try:
             outputs = self._allocate_outputs()
         except torch.OutOfMemoryError:
-            if self._tenancy is None:
+            if self._tenancy is None or isinstance(self._plan, MirroredPlan):
                 raise
             self._tenancy.note_cramped()
             wanted_bytes = sum(math.prod(shape) * dtype.itemsize for shape, _, dtype in self._outputs)
@@ -104,9 +109,16 @@ class Programs:
 
     def __init__(self, device: torch.device, policy: Policy, report: Report) -> None:
         self.device = device
-        self.engine_device = devices.open_device(device)
+        self.engine = policy.vulkan or (devices.engine_for(device) if policy.tenancy else device)
+        """Where the work is done. The tensors are on `device`."""
+        self.engine_device = devices.open_device(self.engine)
         self.hardware = self.engine_device.description()
-        _core.give_back_to_torch(self.engine_device, device.index if device.type == "cuda" else -1, spill.is_enabled())
+        self.copies: Copies | None = None
+        if policy.tenancy and self.engine.type == "vulkan":
+            self.copies = Copies(policy.tenancy, device, self.engine)
+        else:
+            index = device.index if device.type == "cuda" else -1
+            _core.give_back_to_torch(self.engine_device, index, spill.is_enabled())
         self.policy = policy
         self.report = report
         self._programs: OrderedDict[object, Program | TrainingProgram] = OrderedDict()

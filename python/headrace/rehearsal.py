@@ -82,9 +82,10 @@ def _needs_rehearsal(vae: torch.nn.Module, pixels: int, device: torch.device) ->
     runner = attachment.runner if (attachment := attachment_of(vae)) else None
     if not pixels or runner is None or runner.tenancy is None or runner.paused or hosts.home_device(vae) != device:
         return False
-    if isinstance(runner.programs_on(device), str):
+    if isinstance(programs := runner.programs_on(device), str):
         return False
-    return runner.tenancy.budget.on(device).room_bytes() < pixels * _AMPLE_BYTES_PER_PIXEL and not _has_hooks(vae)
+    room_bytes = runner.tenancy.budget.on(programs.engine).room_bytes()
+    return room_bytes < pixels * _AMPLE_BYTES_PER_PIXEL and not _has_hooks(vae)
 
 
 def _rehearse_decode(pipeline: Any, latents: torch.Tensor) -> None:

@@ -24,7 +24,7 @@ class Report:
     """What the engine has done for a model, or for all the models of a pipeline, since `accelerate`."""
 
     backend: str = ""
-    """"cpu" or "cuda"."""
+    """"cpu", "cuda" or "vulkan"."""
     hardware: str = ""
     calls: int = 0
     """Calls that the engine ran: captures and replays."""

@@ -22,6 +22,8 @@ from headrace.reporting import Report
 from headrace.shelf import Shelf, share_a_tensor
 from headrace.tally import Tally
 
+_NO_GRADIENTS_ON_VULKAN = "Vulkan computes no gradients, and they are on; for inference, use torch.no_grad()"
+
 
 class Runner:
     def __init__(self, model: torch.nn.Module, policy: Policy, replay: bool, report: Report) -> None:
@@ -35,10 +37,12 @@ class Runner:
         self._lock = threading.Lock()
         # Traces take turns, since a model may keep placeholders in its attributes meanwhile.
         self._trace_lock = threading.Lock()
+        self._programs: dict[torch.device, Programs | str] = {}
         self.forget()
 
     def forget(self) -> None:
-        self._programs: dict[torch.device, Programs | str] = {}
+        self.yield_to_pytorch()
+        self._programs = {}
         self._shelf = Shelf()
         self._reason_for_plain: str | None = None
         self._weighed: tuple[object, int] = None, 0
@@ -55,7 +59,7 @@ class Runner:
                     warnings.warn(f"{error} Until then, models on {device} run plain.", HeadraceWarning, stacklevel=1)
             programs = self._programs[device]
         if isinstance(programs, Programs):
-            self.report.backend, self.report.hardware = device.type, programs.hardware
+            self.report.backend, self.report.hardware = programs.engine.type, programs.hardware
         return programs
 
     def release(self, keep: torch.device | None = None) -> None:
@@ -63,6 +67,15 @@ class Runner:
         for device, programs in list(self._programs.items()):
             if device != keep and isinstance(programs, Programs):
                 programs.release()
+
+    def engines(self) -> list[torch.device]:
+        return [programs.engine for programs in list(self._programs.values()) if isinstance(programs, Programs)]
+
+    def yield_to_pytorch(self) -> None:
+        """Puts back the weights that left their card to make room for Vulkan's copies."""
+        for programs in list(self._programs.values()):
+            if isinstance(programs, Programs) and programs.copies:
+                programs.copies.yield_to_pytorch()
 
     def call(self, method: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.paused or is_tracing():
@@ -95,8 +108,13 @@ class Runner:
             self.tally.replay(guess.tape)
             return guess.result
         del guess
+        if programs.copies:
+            if torch.is_grad_enabled() and (state.needs_grad or call.needs_grad):
+                return self._run_plain(_NO_GRADIENTS_ON_VULKAN, function, args, kwargs)
+            while programs.copies.follow(state):
+                state = fingerprint.snapshot_model(self._model)
         tape = self._shelf.find(state.digest, call)
-        if self.tenancy and self.tenancy.follow(state, programs.device, is_new=tape is None):
+        if self.tenancy and self.tenancy.follow(state, programs.engine, is_new=tape is None):
             state = fingerprint.snapshot_model(self._model)
             tape = self._shelf.find(state.digest, call)
         if isinstance(tape, Tape) and not share_a_tensor(state, call):
@@ -106,7 +124,7 @@ class Runner:
                 tape = f"the shape that {functions.name_of(error.args[0])} returns depends on values"
                 self._shelf.file(state, call, tape)
             else:
-                self._shelf.remember_weights(state, programs.device)
+                self._shelf.remember_weights(state, programs.engine)
                 self.tally.replay(tape)
                 return result
         recorder = Recorder(state, call, programs.device)
@@ -123,7 +141,7 @@ class Runner:
             return self._run_plain(str(error), function, args, kwargs)
         if new_tape is not None:
             self._shelf.file(state, call, new_tape)
-            self._shelf.remember_weights(state, programs.device)
+            self._shelf.remember_weights(state, programs.engine)
         elif recorder.obstacle == DRAWS_RANDOM_NUMBERS:
             # A model that seeds a generator leaves it as it found it from the second call on.
             self._shelf.file(state, call, recorder.obstacle)
@@ -151,6 +169,7 @@ class Runner:
         self, reason: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], warn: bool = True
     ) -> Any:
         self.tally.plain_call(reason, warn)
+        self.yield_to_pytorch()
         return function(*args, **kwargs)
 
     def _weight_bytes(self, state: Snapshot, device: torch.device) -> int:

@@ -14,6 +14,7 @@ struct DeviceInfo {
   std::string path;         // The kernels that it would use.
   std::string pci_address;  // "0000:03:00", or empty.
   std::string obstacle;     // Why it cannot be used, if so.
+  uint32_t vendor = 0;      // PCI's number.
   int64_t memory_bytes = 0;
 };
 

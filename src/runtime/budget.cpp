@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/error.h"
+#include "runtime/bounded_pager.h"
 
 namespace headrace {
 namespace {
@@ -110,6 +111,8 @@ std::shared_ptr<Block> Budget::allocate(const Tenant& tenant, int64_t bytes) {
   const std::scoped_lock lock(device_->mutex_);
   std::erase_if(blocks_, [](const auto& entry) { return entry.second.expired(); });
   Pager& pager = *device_->pager();
+  // A block that cannot move later must not lose its place to an arena that the next run can make again.
+  if (!pager.moves_pages() && !device_->running_) device_->arena_->resize(0);
   int64_t held_bytes = total_bytes(movable_blocks()) + device_->arena_->size_bytes();
   if (!pager.moves_pages()) held_bytes += (room_bytes(0) + fixed_bytes() - loose_bytes()) / kRoomPerLeastArenaByte;
   std::unique_ptr<Pages> pages;
@@ -329,6 +332,12 @@ void Budget::refuse(int64_t needed_bytes, int64_t argument_bytes) const {
         "This call needs at least {} ({} bytes), but memory_budget is {}. Raise the budget, or use a smaller size or "
         "batch.",
         in_mebibytes(least_bytes), least_bytes, in_mebibytes(limit_bytes_)));
+  }
+  if (const int64_t largest_bytes = within_one_buffer(device_->pager(), needed_bytes); largest_bytes < needed_bytes) {
+    throw OutOfMemoryError(fmt::format(
+        "This call needs one buffer of {} at its smallest split, but the GPU's driver allows at most {}. Use a smaller "
+        "size or batch.",
+        in_mebibytes(needed_bytes), in_mebibytes(largest_bytes)));
   }
   throw OutOfMemoryError(fmt::format(
       "This call needs at least {} at its smallest split{}, but only {} of {} can be had. Free some of it, or use a "

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "plan/step_times.h"
+#include "runtime/bounded_pager.h"
 #include "runtime/residency.h"
 
 namespace headrace {
@@ -32,7 +33,7 @@ class Fitter {
       }
     }
     for (const Output& output : graph.outputs()) argument_bytes_ += graph.type(output.value).bytes();
-    room_bytes_ = budget_.room_bytes(argument_bytes_);
+    room_bytes_ = within_one_buffer(pager, budget_.room_bytes(argument_bytes_));
   }
 
   std::unique_ptr<Executable> fit() && {

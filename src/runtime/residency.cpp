@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "plan/offload.h"
+#include "runtime/bounded_pager.h"
 
 namespace headrace {
 namespace {
@@ -79,7 +80,7 @@ void Residency::settle(std::span<const void* const> inputs) {
   Budget& budget = *tenant_->budget;
   const Blocks blocks = locate(inputs);
   if (!streamed_ || !budget.is_ready(needs_among(blocks), argument_bytes_)) {
-    const int64_t room_bytes = budget.room_bytes(argument_bytes_);
+    const int64_t room_bytes = within_one_buffer(budget.device()->pager(), budget.room_bytes(argument_bytes_));
     const bool has_grown =
         static_cast<double>(room_bytes) > kWorthwhileGrowth * static_cast<double>(planned_room_bytes_);
     // Memory that others have taken is for the caller to deal with, who can empty caches or choose another split.
@@ -95,8 +96,10 @@ void Residency::settle(std::span<const void* const> inputs) {
 }
 
 bool Residency::has_much_more_room() const {
-  return was_short_of_memory_ && static_cast<double>(tenant_->budget->room_bytes(argument_bytes_)) >
-                                     kGrowthWorthASplit * static_cast<double>(least_room_bytes_);
+  if (!was_short_of_memory_) return false;
+  const Budget& budget = *tenant_->budget;
+  return static_cast<double>(within_one_buffer(budget.device()->pager(), budget.room_bytes(argument_bytes_))) >
+         kGrowthWorthASplit * static_cast<double>(least_room_bytes_);
 }
 
 }  // namespace headrace

@@ -74,7 +74,9 @@ class Region:
         address = base.data_ptr() + offset_bytes
         require(address != 0 and address % dtype.itemsize == 0)
         slot = self._recorder.slot_to_read(base)
-        value = self.graph.input(engine_dtype(dtype), shape, strides, address, self._recorder.is_weight(slot, base))
+        # Only its alignment counts, and a copy of `base` starts aligned.
+        place = offset_bytes if self._programs.copies else address
+        value = self.graph.input(engine_dtype(dtype), shape, strides, place, self._recorder.is_weight(slot, base))
         if offset_bytes:
             self._input_offsets_bytes[len(self._input_slots)] = offset_bytes
         self._input_slots.append(slot)

@@ -198,6 +198,7 @@ std::vector<DeviceInfo> describe_vulkan_adapters() {
                        .path = describe_path(adapter.traits),
                        .pci_address = adapter.pci_address,
                        .obstacle = adapter.obstacle,
+                       .vendor = adapter.vendor,
                        .memory_bytes = adapter.memory_bytes});
   }
   return devices;

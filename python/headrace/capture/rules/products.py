@@ -36,7 +36,7 @@ def _bias(trace: Trace, bias: Any) -> int:
 
 def _tf32(trace: Trace, x: Lazy, depth: int, uses_per_element: int, kind: Any = "matmul") -> bool:
     """NVIDIA's libraries often keep float32 for narrow or small work where TF32 is allowed, so ours must too."""
-    if x.dtype != torch.float32 or trace.device.type != "cuda" or depth < _LEAST_TF32_DEPTH:
+    if x.dtype != torch.float32 or trace.device.type != "cuda" or torch.version.hip or depth < _LEAST_TF32_DEPTH:
         return False
     return math.prod(x.shape) * uses_per_element >= _LEAST_TF32_MULTIPLY_ADDS and allows_tf32(kind)
 

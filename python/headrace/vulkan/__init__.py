@@ -1,0 +1,1 @@
+"""Runs models on a Vulkan device, whose memory PyTorch cannot address. See docs/vulkan-backend.md."""

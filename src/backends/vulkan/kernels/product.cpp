@@ -12,12 +12,18 @@ constexpr uint32_t kThreads = 256;
 ProductSizes sizes_of(const Product& product) {
   const Shape& b = product.b.layout.shape;
   const std::optional<Windows>& windows = product.windows;
+  std::optional<HaloSizes> halo;
+  if (windows && windows->stride == Size2d{1, 1} && windows->dilation == Size2d{1, 1} && windows->phases == 1 &&
+      std::min(windows->taps[0], windows->taps[1]) >= 2 && std::max(windows->taps[0], windows->taps[1]) <= 3) {
+    halo = {windows->images, windows->size[0], windows->size[1], windows->taps[0] * windows->taps[1]};
+  }
   return {.planes = b[0] * b[1],
           .rows = windows ? windows->images * windows->size[0] * windows->size[1] : product.a.layout.shape[2],
           .columns = b[2],
           .depth = b[3] / product.arithmetic.vector,
           .uses_matrices = product.arithmetic.uses_matrices,
-          .may_split = product.company == 1};
+          .may_split = product.company == 1,
+          .halo = halo};
 }
 
 double flops_of(const Product& product) {
@@ -40,7 +46,7 @@ Words describe(const Product& product, const Tiling& tiling) {
   const int64_t vector = product.arithmetic.vector;
   const int64_t channels = product.windows && windows.groups > 1 ? windows.group_channels : a.shape[3] / vector;
   Words table(sizes.rows, sizes.columns, channels, sizes.depth, sizes.planes, tiling.splits, tiling.split_depth,
-              round_up(sizes.columns, 4), ceil_div(sizes.rows, tiling.tile.rows),
+              round_up(sizes.columns, 4), tiling.tiles_down,
               ceil_div(sizes.columns, tiling.tile.columns), windows.groups, b.shape[1], divisor(windows.size[1]),
               divisor(windows.size[0]), divisor(windows.taps[1]), divisor(windows.taps[0]), a.shape[1], a.shape[2],
               windows.stride, windows.dilation, windows.pad, windows.plane_pad, windows.phases, windows.crop,
@@ -94,11 +100,11 @@ std::string add_tiled_product(const Product& product, Recipe& recipe, Address* k
       dispatch_of(sizes.uses_matrices ? "product_matrix" : "product_fma", product, true, !makes_sums, sums, tiling);
   const MatrixShape matrix = recipe.traits.matrix.value_or(MatrixShape{});
   append(Words(makes_sums, tile.rows, tile.columns, tile.part_rows, tile.part_columns, tile.row_vectors, tiling.stages,
-               tiling.shared_vectors, matrix.rows, matrix.columns, matrix.depth),
+               tiling.shared_vectors, matrix.rows, matrix.columns, matrix.depth, tile.has_halo),
          multiplying.constants);
   multiplying.threads = tiling.threads;
   multiplying.groups =
-      tiling.splits * sizes.planes * ceil_div(sizes.rows, tile.rows) * ceil_div(sizes.columns, tile.columns);
+      tiling.splits * sizes.planes * tiling.tiles_down * ceil_div(sizes.columns, tile.columns);
   recipe.add(std::move(multiplying));
   if (makes_sums) {
     Dispatch finishing = dispatch_of("product_finish", product, false, true, sums, tiling);
@@ -106,7 +112,7 @@ std::string add_tiled_product(const Product& product, Recipe& recipe, Address* k
     finishing.groups = ceil_div(result_runs(product), kThreads);
     recipe.add(std::move(finishing));
   }
-  return fmt::format("_{}_{}x{}{}", sizes.uses_matrices ? "matrix" : "fma", tile.rows, tile.columns,
+  return fmt::format("_{}{}_{}x{}{}", sizes.uses_matrices ? "matrix" : "fma", tile.has_halo ? "_halo" : "", tile.rows, tile.columns,
                      tiling.splits > 1 ? fmt::format("_split{}", tiling.splits) : "");
 }
 

@@ -21,16 +21,18 @@ constexpr Tile kFmaTiles[] = {
 // In one core's cycles.
 constexpr double kMatrixProductsPerCycle = 640, kFmaProductsPerCycle = 80;
 constexpr double kStepLatency = 700, kStepsOfOverhead = 6, kFinishLatency = 6000, kFinishBytesPerCycle = 12;
+constexpr int64_t kHaloLine = 16;
 constexpr int64_t kLeastStepsInSplit = 4, kMostSumsBytes = 32 << 20;
 
 std::optional<Tiling> fit(const Tile& tile, bool uses_matrices, const Traits& traits) {
   const int64_t parts = tile.rows / tile.part_rows * (tile.columns / tile.part_columns);
   const int64_t lanes = uses_matrices ? traits.lanes : 1;
-  const int64_t stage_vectors = (tile.rows + tile.columns) * (tile.row_vectors + 1);
+  const int64_t halo_vectors = tile.has_halo ? (tile.rows / kHaloLine + 2) * (kHaloLine + 2) * (tile.row_vectors + 1) : 0;
+  const int64_t stage_vectors = ((tile.has_halo ? 0 : tile.rows) + tile.columns) * (tile.row_vectors + 1);
   const int64_t strip_vectors = uses_matrices ? parts * traits.matrix->rows * (tile.part_columns / 4 + 1) : 0;
-  Tiling tiling{tile, parts * lanes, 2 * stage_vectors * kVectorBytes <= traits.shared_bytes ? 2 : 1};
+  Tiling tiling{tile, parts * lanes, (halo_vectors + 2 * stage_vectors) * kVectorBytes <= traits.shared_bytes ? 2 : 1};
   if (getenv("VK_ONE_STAGE")) tiling.stages = 1;
-  tiling.shared_vectors = std::max(tiling.stages * stage_vectors, strip_vectors);
+  tiling.shared_vectors = std::max(halo_vectors + tiling.stages * stage_vectors, strip_vectors);
   if (tile.part_rows * tile.part_columns > traits.accumulators * lanes || tiling.threads > traits.most_threads ||
       tiling.shared_vectors * kVectorBytes > traits.shared_bytes) {
     return {};
@@ -40,14 +42,14 @@ std::optional<Tiling> fit(const Tile& tile, bool uses_matrices, const Traits& tr
 
 double estimate_cycles(const ProductSizes& sizes, const Tiling& tiling, const Traits& traits) {
   const Tile& tile = tiling.tile;
-  const int64_t tiles = sizes.planes * ceil_div(sizes.rows, tile.rows) * ceil_div(sizes.columns, tile.columns);
+  const int64_t tiles = sizes.planes * tiling.tiles_down * ceil_div(sizes.columns, tile.columns);
   const int64_t on_each_core = ceil_div(tiles * tiling.splits, traits.units);
   const int64_t at_once = std::clamp<int64_t>(2 * 128 * 128 / (tile.rows * tile.columns), 2, 4);
   const auto products = static_cast<double>(tile.rows * tile.columns * tile.row_vectors * (sizes.uses_matrices ? 8 : 4));
   const double busy = products / tile.efficiency / (sizes.uses_matrices ? kMatrixProductsPerCycle : kFmaProductsPerCycle);
   const double step = std::max(busy * static_cast<double>(on_each_core),
                                (kStepLatency + busy / 2) * static_cast<double>(ceil_div(on_each_core, at_once)));
-  const double cycles = step * (static_cast<double>(ceil_div(tiling.split_depth, tile.row_vectors)) + kStepsOfOverhead);
+  const double cycles = step * (static_cast<double>(ceil_div(tiling.split_depth, tile.row_vectors) * (tile.has_halo ? sizes.halo->taps : 1)) + kStepsOfOverhead);
   if (tiling.splits == 1) return cycles;
   const auto sums_bytes = static_cast<double>(tiling.splits * sizes.planes * sizes.rows * sizes.columns * 4);
   return cycles + kFinishLatency + 2 * sums_bytes / kFinishBytesPerCycle / traits.units;
@@ -62,18 +64,24 @@ Tiling choose_tiling(const ProductSizes& sizes, const Traits& traits) {
   Tile forced{};
   if (const char* text = getenv("VK_TILE")) {
     sscanf(text, "%ld,%ld,%ld,%ld,%ld", &forced.rows, &forced.columns, &forced.part_rows, &forced.part_columns, &forced.row_vectors);
+    forced.has_halo = getenv("VK_HALO");
     tiles = {&forced, 1};
   }
   for (const Tile& tile : tiles) {
     std::optional<Tiling> tiling = fit(tile, sizes.uses_matrices, traits);
-    if (!tiling) continue;
-    const int64_t steps = ceil_div(sizes.depth, tile.row_vectors);
+    if (!tiling || (tile.has_halo && !sizes.halo)) continue;
+    const HaloSizes halo = tile.has_halo ? *sizes.halo : HaloSizes{.taps = 1};
+    tiling->tiles_down = tile.has_halo ? halo.images * ceil_div(halo.height, tile.rows / kHaloLine) * ceil_div(halo.width, kHaloLine)
+                                       : ceil_div(sizes.rows, tile.rows);
+    const int64_t depth = sizes.depth / halo.taps;
+    const int64_t steps = ceil_div(depth, tile.row_vectors);
     for (const int64_t splits : {1, 2, 3, 4, 6, 8, 12, 16, 24}) {
-      const bool is_too_many = splits * kLeastStepsInSplit > steps ||
+      if (getenv("VK_SPLITS") && atoi(getenv("VK_SPLITS")) != splits) continue;
+      const bool is_too_many = splits * kLeastStepsInSplit > steps * halo.taps ||
                                splits * sizes.planes * sizes.rows * sizes.columns * 4 > kMostSumsBytes;
       if (splits > 1 && (!sizes.may_split || is_too_many)) break;
       tiling->split_depth = ceil_div(steps, splits) * tile.row_vectors;
-      tiling->splits = ceil_div(sizes.depth, tiling->split_depth);
+      tiling->splits = ceil_div(depth, tiling->split_depth);
       const double cycles = estimate_cycles(sizes, *tiling, traits);
       if (best && cycles >= best_cycles) continue;
       best = tiling;

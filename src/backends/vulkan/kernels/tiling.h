@@ -10,17 +10,25 @@ struct Tile {
   int64_t part_rows, part_columns;  // Of a subgroup on matrix units, and otherwise of a thread.
   int64_t row_vectors = 4;          // The depth of a step.
   double efficiency = 1;            // Its rate on a busy core, as a part of the best tile's.
+  bool has_halo = false;            // It is a rectangle of pixels; see shaders/halo.glsl.
 };
 
 struct Tiling {
   Tile tile{};
   int64_t threads = 0, stages = 1, shared_vectors = 0;
   int64_t splits = 1, split_depth = 0;
+  int64_t tiles_down = 1;
+};
+
+// Of a convolution that a tile with a halo can make.
+struct HaloSizes {
+  int64_t images, height, width, taps;
 };
 
 struct ProductSizes {
   int64_t planes, rows, columns, depth;  // The depth counts vectors.
   bool uses_matrices, may_split;
+  std::optional<HaloSizes> halo;
 };
 
 Tiling choose_tiling(const ProductSizes& sizes, const Traits& traits);

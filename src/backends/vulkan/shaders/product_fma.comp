@@ -33,9 +33,9 @@ float add_products(vec4 left, vec4 right, float sum) {
   return fma(left.w, right.w, fma(left.z, right.z, fma(left.y, right.y, fma(left.x, right.x, sum))));
 }
 
-void multiply(uint stage_start) {
-  const uint left_start = stage_start + THREAD / kThreadsAcross * kRowStride;
-  const uint right_start = stage_start + (kTileRows + THREAD % kThreadsAcross) * kRowStride;
+void multiply(uint left_start, uint right_start) {
+  left_start += THREAD / kThreadsAcross * kRowStride;
+  right_start += THREAD % kThreadsAcross * kRowStride;
   [[dont_unroll]] for (uint k = 0; k < kRowVectors; ++k) {
     vec4 left[kPartRows];
     UNROLL for (uint i = 0; i < kPartRows; ++i) left[i] = tile[left_start + i * kThreadsDown * kRowStride + k];

@@ -14,6 +14,7 @@ const uint kStripStride = kPartColumns / 4 + 1, kRunsAcross = kPartColumns / (kG
 const uint kLanesAcross = kRunsAcross < kLanes ? kRunsAcross : kLanes, kLanesDown = kLanes / kLanesAcross;
 const uint kRunRows = (kM + kLanesDown - 1) / kLanesDown;
 #include "product_tile.glsl"
+#include "halo.glsl"
 
 const uint kDown = kPartRows / kM, kAcross = kPartColumns / kN, kPartsAcross = kTileColumns / kPartColumns;
 
@@ -24,12 +25,15 @@ uint column_of(uint slot) { return paired_column(slot / kPartColumns, slot % kPa
 uvec4 load_vector(uint64_t base, uint index) { return AT128(base, index); }
 void stash(uint index, uvec4 vector) { tile[index] = vector; }
 
-void multiply(uint stage_start) {
-  const uint left_start = stage_start + gl_SubgroupID / kPartsAcross * kPartRows * kRowStride;
-  const uint right_start = stage_start + (kTileRows + gl_SubgroupID % kPartsAcross * kPartColumns) * kRowStride;
+// Where a row of the tile lies among those in shared memory.
+uint slot_of(uint row) { return kHalo ? row / kLine * kHaloLine + row % kLine : row; }
+
+void multiply(uint left_start, uint right_start) {
+  left_start += slot_of(gl_SubgroupID / kPartsAcross * kPartRows) * kRowStride;
+  right_start += gl_SubgroupID % kPartsAcross * kPartColumns * kRowStride;
   UNROLL for (uint k = 0; k < kRowVectors; k += kK / 8) {
     LEFT left[kDown];
-    UNROLL for (uint i = 0; i < kDown; ++i) coopMatLoad(left[i], tile, left_start + i * kM * kRowStride + k, kRowStride, BY_ROWS);
+    UNROLL for (uint i = 0; i < kDown; ++i) coopMatLoad(left[i], tile, left_start + slot_of(i * kM) * kRowStride + k, kRowStride, BY_ROWS);
     UNROLL for (uint j = 0; j < kAcross; ++j) {
       RIGHT right;
       coopMatLoad(right, tile, right_start + j * kN * kRowStride + k, kRowStride, BY_COLUMNS);
@@ -41,14 +45,18 @@ void multiply(uint stage_start) {
 void main() {
   find_tile();
   UNROLL for (uint i = 0; i < kDown * kAcross; ++i) part[i] = SUMS(0);
-  run_through_depth();
+  const Pixel corner = find_corner();
+  if (kHalo) run_through_halos(corner);
+  else run_through_depth();
   barrier();
   const uint strip = gl_SubgroupID * kM * kStripStride, lane_row = LANE / kLanesAcross;
   UNROLL for (uint i = 0; i < kDown; ++i) {
     UNROLL for (uint j = 0; j < kAcross; ++j) coopMatStore(part[i * kAcross + j], tile, strip + j * kN / 4, kStripStride, BY_ROWS);
     subgroup_sync();
+    const uint row = gl_SubgroupID / kPartsAcross * kPartRows + i * kM;
+    line = Pixel(plane, corner.image, corner.y + row / kLine, 0);
     UNROLL for (uint turn = 0; turn < kRunsAcross / kLanesAcross; ++turn) {
-      if (kLanesDown > kM && lane_row >= kM) continue;
+      if ((kLanesDown > kM && lane_row >= kM) || (kHalo && line.y >= height.value)) continue;
       const uint run = turn * kLanesAcross + LANE % kLanesAcross;
       vec4 values[kRunRows], gates[kRunRows];
       UNROLL for (uint r = 0; r < kRunRows; ++r) {
@@ -56,7 +64,7 @@ void main() {
         values[r] = uintBitsToFloat(tile[index]);
         gates[r] = kGated ? uintBitsToFloat(tile[index + kRunsAcross]) : vec4(0);
       }
-      put_rows(first_row + gl_SubgroupID / kPartsAcross * kPartRows + i * kM + lane_row, kLanesDown,
+      put_rows((kHalo ? corner.x + row % kLine : first_row + row) + lane_row, kLanesDown,
                first_column + 4 * (gl_SubgroupID % kPartsAcross * kRunsAcross + run), values, gates);
     }
     subgroup_sync();

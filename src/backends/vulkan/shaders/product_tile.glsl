@@ -9,6 +9,7 @@ const uint kPadding = ~0u;
 
 uint split, plane_number, first_row, first_column;
 uvec2 plane;
+Pixel line;  // With a halo, the line of pixels that is being put out. Rows then count from its start.
 
 void find_tile() {
   split = GROUP;
@@ -28,14 +29,43 @@ uint paired_column(uint span_number, uint position, uint span) {
 uint column_of(uint slot);
 uvec4 load_vector(uint64_t base, uint index);
 void stash(uint index, uvec4 vector);
-void multiply(uint stage_start);
+void multiply(uint left_start, uint right_start);
+
+// The row that this thread moves first. Eight lanes write at once, and rows that are four apart share no bank.
+uint first_slot() {
+  const uint quad = THREAD / kRowVectors;
+  return kRowVectors == 4 ? (quad & ~7u) | (quad & 1u) << 2 | (quad >> 1 & 3u) : quad;
+}
+
+uint column_starts[kColumnLoads];
+uvec4 column_vectors[kColumnLoads];
+
+void find_columns() {
+  UNROLL for (uint i = 0; i < kColumnLoads; ++i) {
+    column_starts[i] = plane.x * b_by_plane.x + plane.y * b_by_plane.y + column_of(first_slot() + i * kRowsAtOnce) * b_stride;
+  }
+}
+
+void fetch_columns(bool is_inside, uint position) {
+  UNROLL for (uint i = 0; i < kColumnLoads; ++i) {
+    column_vectors[i] = uvec4(0);
+    if (is_inside) column_vectors[i] = load_vector(b, column_starts[i] + position);
+  }
+}
+
+void stash_columns(uint start) {
+  UNROLL for (uint i = 0; i < kColumnLoads; ++i) {
+    const uint slot = first_slot() + i * kRowsAtOnce;
+    if (kTileColumns % kRowsAtOnce == 0 || slot < kTileColumns) {
+      stash(start + slot * kRowStride + THREAD % kRowVectors, column_vectors[i]);
+    }
+  }
+}
 
 void run_through_depth() {
-  const uint vector = THREAD % kRowVectors, quad = THREAD / kRowVectors;
-  // Eight lanes write at once, and rows that are four apart share no bank.
-  const uint slot = kRowVectors == 4 ? (quad & ~7u) | (quad & 1u) << 2 | (quad >> 1 & 3u) : quad;
+  const uint vector = THREAD % kRowVectors, slot = first_slot();
   // Indices count vectors. Rows past the end repeat the last, and are dropped by the epilogue.
-  uint row_starts[kRowLoads], row_indices[kRowLoads], column_starts[kColumnLoads];
+  uint row_starts[kRowLoads], row_indices[kRowLoads];
   uvec2 corners[kRowLoads];
   UNROLL for (uint i = 0; i < kRowLoads; ++i) {
     Pixel at = find_pixel(plane, min(first_row + slot + i * kRowsAtOnce, rows - 1));
@@ -43,12 +73,10 @@ void run_through_depth() {
     row_indices[i] = row_starts[i] = index_of(a_rows, at);
     corners[i] = uvec2(at.y, at.x);
   }
-  UNROLL for (uint i = 0; i < kColumnLoads; ++i) {
-    column_starts[i] = plane.x * b_by_plane.x + plane.y * b_by_plane.y + column_of(slot + i * kRowsAtOnce) * b_stride;
-  }
+  find_columns();
   const uint end = min(depth, (split + 1) * split_depth);
   uint position = split * split_depth + vector, tap_start = 0, tap_end = 0;
-  uvec4 row_vectors[kRowLoads], column_vectors[kColumnLoads];
+  uvec4 row_vectors[kRowLoads];
 
   // Each round fetches a step, multiplies the one before while the loads are under way, and stashes the new one.
   const uint steps = (end - split * split_depth + kRowVectors - 1) / kRowVectors;
@@ -70,11 +98,8 @@ void run_through_depth() {
         row_vectors[i] = load_vector(a, row_indices[i] + (position - tap_start));
       }
     }
-    UNROLL for (uint i = 0; i < kColumnLoads; ++i) {
-      column_vectors[i] = uvec4(0);
-      if (position < end) column_vectors[i] = load_vector(b, column_starts[i] + position);
-    }
-    if (step > 0) multiply(stage_start);
+    fetch_columns(position < end, position);
+    if (step > 0) multiply(stage_start, stage_start + kTileRows * kRowStride);
     if (kStages == 1) barrier();
     else stage_start = kStageVectors - stage_start;
     if (step == steps) break;
@@ -84,11 +109,7 @@ void run_through_depth() {
         stash(first + i * kRowsAtOnce * kRowStride, row_vectors[i]);
       }
     }
-    UNROLL for (uint i = 0; i < kColumnLoads; ++i) {
-      if (kTileColumns % kRowsAtOnce == 0 || slot + i * kRowsAtOnce < kTileColumns) {
-        stash(first + (kTileRows + i * kRowsAtOnce) * kRowStride, column_vectors[i]);
-      }
-    }
+    stash_columns(stage_start + kTileRows * kRowStride);
     barrier();
   }
 }
@@ -97,9 +118,12 @@ void run_through_depth() {
 // compiler may not move them past the stores.
 void put_rows(uint row, uint apart, uint column, vec4 values[kRunRows], vec4 gates[kRunRows]) {
   if (column >= result_columns()) return;
+  const uint end = kHalo ? width.value : rows;
   if (kMakesSums) {
+    const uint before = kHalo ? (line.image * height.value + line.y) * width.value : 0;
     UNROLL for (uint i = 0; i < kRunRows; ++i) {
-      if (row + i * apart < rows) store4(kFloat32, sums, sums_index(split, plane_number, row + i * apart) + column, values[i]);
+      if (row + i * apart >= end) continue;
+      store4(kFloat32, sums, sums_index(split, plane_number, before + row + i * apart) + column, values[i]);
     }
     return;
   }
@@ -109,12 +133,13 @@ void put_rows(uint row, uint apart, uint column, vec4 values[kRunRows], vec4 gat
   Pixel pixels[kRunRows];
   vec4 shifts[kRunRows], residuals[kRunRows];
   UNROLL for (uint i = 0; i < kRunRows; ++i) {
-    pixels[i] = find_pixel(plane, min(row + i * apart, rows - 1));
+    const uint number = min(row + i * apart, end - 1);
+    pixels[i] = kHalo ? Pixel(plane, line.image, line.y, number) : find_pixel(plane, number);
     shifts[i] = load_shift(true, pixels[i], column);
     residuals[i] = is_in_result(pixels[i]) ? load_residuals(true, pixels[i], column) : vec4(0);
   }
   UNROLL for (uint i = 0; i < kRunRows; ++i) {
-    if (row + i * apart >= rows || !is_in_result(pixels[i])) continue;
+    if (row + i * apart >= end || !is_in_result(pixels[i])) continue;
     store_result(true, pixels[i], column, values[i] * factor + value_bias + shifts[i], gates[i] * factor + gate_bias,
                  residuals[i]);
   }

@@ -60,6 +60,23 @@ std::vector<Case> weight_gradient_cases(DType dtype) {
   return cases;
 }
 
+// dy times a weight: as it lies, and as a Linear on a turned copy would.
+std::vector<Case> input_gradient_cases(DType dtype) {
+  constexpr Matrix kFrozen[] = {{4096, 640, 640},   {4096, 640, 5120}, {1024, 1280, 1280}, {1024, 1280, 10240},
+                                {1024, 5120, 1280}, {4096, 16, 640},   {1024, 16, 1280},   {1024, 1280, 16}};
+  std::vector<Case> cases;
+  for (const auto& [rows, in, out] : kFrozen) {
+    const std::string name = fmt::format("training/input_gradient/{}x{}x{}", rows, in, out);
+    const auto flops = static_cast<double>(2 * rows * in * out);
+    cases.push_back({name, MatMul{}, {dense(dtype, {1, 1, rows, out}), dense(dtype, {1, 1, out, in})}, flops});
+    cases.push_back({name + "/copy",
+                     Linear{},
+                     {dense(dtype, {rows, out}), dense(dtype, {in, out}), std::nullopt, std::nullopt},
+                     flops});
+  }
+  return cases;
+}
+
 std::vector<Case> cast_cases(DType dtype) {
   std::vector<Case> cases;
   for (const Shape& shape : {Shape{320, 320, 3, 3}, {1280, 2560, 3, 3}, {1280, 1280, 1, 1}, {10240, 1280, 1, 1}}) {
@@ -106,8 +123,8 @@ std::vector<Case> sum_and_norm_cases(DType dtype) {
   return cases;
 }
 
-const bool kRegistered =
-    register_cases(weight_gradient_cases) && register_cases(cast_cases) && register_cases(sum_and_norm_cases);
+const bool kRegistered = register_cases(weight_gradient_cases) && register_cases(input_gradient_cases) &&
+                         register_cases(cast_cases) && register_cases(sum_and_norm_cases);
 
 }  // namespace
 }  // namespace headrace::bench

@@ -5,7 +5,7 @@
 
 namespace headrace {
 
-// a [1, 1, m, k], b [1, 1, k, n], addend [1, 1, m, n], all with any strides, and a float32 scale []
+// a [1, 1, m, k], b [1, 1, k, n], addend [1, 1, m, n], all with any strides, and a float32 scale []?
 //   -> addend + scale * a b
 // Only the passes make it, for a back end whose Capabilities::has_kernel says that it has a kernel for it.
 struct ProductSum {

@@ -47,7 +47,7 @@ TensorType MatMul::infer(OperandTypes operands) {
   if (ProductSum::has_these(operands.size())) {
     require.that(a.shape[0] == 1 && a.shape[1] == 1, "only one product can be added to a matrix");
     require.type(ProductSum::kAddend, result);
-    require.type(ProductSum::kScale, {DType::kFloat32, {}});
+    require.type_if_present(ProductSum::kScale, {DType::kFloat32, {}});
   }
   return result;
 }

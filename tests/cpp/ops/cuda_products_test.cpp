@@ -25,6 +25,7 @@ class ChoosingFor final : public Backend {
   std::unique_ptr<Kernel> prepare(const KernelSpec& spec) override {
     if (const auto* linear = std::get_if<Linear>(&spec.op)) return cuda::prepare(*linear, spec, device_);
     if (const auto* group = std::get_if<GroupedLinear>(&spec.op)) return cuda::prepare(*group, spec, device_);
+    if (const auto* product = std::get_if<MatMul>(&spec.op)) return cuda::prepare(*product, spec, device_);
     return cuda::prepare(std::get<Conv2d>(spec.op), spec, device_);
   }
 
@@ -54,7 +55,9 @@ class CudaProductTest : public OpTest {
       const size_t position = operands.size();
       const bool is_weight = std::holds_alternative<GroupedLinear>(op) ? position % 2 == 1 : position == 1;
       operands.push_back(shape.empty() ? kAbsent
-                                       : std::optional<Operand>(is_weight ? unit_weight(shape) : normal(shape)));
+                                       : std::optional<Operand>(is_weight && !std::holds_alternative<MatMul>(op)
+                                                                    ? unit_weight(shape)
+                                                                    : normal(shape)));
       placement.operands.push_back(shape.empty() ? std::nullopt : std::optional(Layout::row_major({dtype(), shape})));
     }
     const HostTensor expected = expected_result(op, operands);
@@ -74,6 +77,11 @@ class CudaProductTest : public OpTest {
     return {{rows, in}, {out, in}, {out}, residual ? Shape{rows, out} : Shape{}};
   }
 
+  static std::vector<Shape> matmul(int64_t rows, int64_t in, int64_t out, bool addend = false) {
+    if (!addend) return {{1, 1, rows, in}, {1, 1, in, out}};
+    return {{1, 1, rows, in}, {1, 1, in, out}, {1, 1, rows, out}, {}};
+  }
+
   // 3x3, with bias, shift and residual.
   static std::vector<Shape> conv(const Shape& x, int64_t out, int64_t scale = 1) {
     return {x, {out, x[3], 3, 3}, {out}, {x[0], out}, {x[0], x[1] * scale, x[2] * scale, out}};
@@ -88,6 +96,30 @@ TEST_P(CudaProductTest, Sm80Kernel) {
   EXPECT_EQ(check_on(2, false, kSame, conv({2, 13, 11, 24}, 136)), "conv2d_mma");
   EXPECT_EQ(check_on(108, false, kSame, conv({2, 5, 6, 328}, 72)), "conv2d_mma_split");
   EXPECT_EQ(check_on(2, false, kUpsampling, conv({2, 13, 11, 24}, 136, 2)), "conv2d_folded_mma");
+}
+
+TEST_P(CudaProductTest, NarrowKernel) {
+  if (dtype() == DType::kFloat32) GTEST_SKIP() << "It takes 16-bit operands.";
+  EXPECT_EQ(check_on(2, false, Linear{.activation = Activation::kSilu}, linear(77, 2056, 16, true)), "linear_narrow");
+  EXPECT_EQ(check_on(2, false, GroupedLinear{}, {{35, 328}, {8, 328}, {8}, {32, 328}, {}, {24, 328}, {24}}),
+            "grouped_linear_narrow");
+  EXPECT_EQ(check_on(2, false, MatMul{}, matmul(77, 1288, 24, true)), "matmul_narrow");
+  EXPECT_EQ(check_on(2, false, MatMul{}, matmul(3, 8, 8)), "matmul_narrow");
+  EXPECT_EQ(check(MatMul{}, {normal({1, 1, 20, 72}), in_order(normal({1, 1, 72, 16}), {0, 1, 3, 2})}), "matmul_narrow");
+}
+
+TEST_P(CudaProductTest, Sm80KernelReadsTurnedWeights) {
+  if (dtype() == DType::kFloat32) GTEST_SKIP() << "Those are copied.";
+  EXPECT_EQ(check_on(2, false, MatMul{}, matmul(300, 200, 264, true)), "matmul_turned_mma");
+  EXPECT_EQ(check_on(108, false, MatMul{}, matmul(70, 4104, 80)), "matmul_turned_mma_split");
+}
+
+TEST_P(CudaProductTest, AddendWithNoScaleMayLieInAnyOrder) {
+  if (dtype() == DType::kFloat32) GTEST_SKIP() << "Only 16-bit products take one.";
+  for (const Axes& order : {Axes{0, 1, 2, 3}, Axes{0, 1, 3, 2}}) {
+    check_kernel(MatMul{},
+                 {normal({1, 1, 33, 264}), normal({1, 1, 264, 72}), in_order(normal({1, 1, 33, 72}), order), kAbsent});
+  }
 }
 
 TEST_P(CudaProductTest, ActivationsInTheTile) {
@@ -113,6 +145,20 @@ class HopperProductTest : public CudaProductTest {
   }
 };
 HEADRACE_TEST_ON(HopperProductTest, {"cuda"}, {kComputeFloats.begin(), kComputeFloats.end()});
+
+TEST_P(HopperProductTest, TurnedWeights) {
+  if (dtype() == DType::kFloat32) GTEST_SKIP() << "Those are copied.";
+  const auto unit = [&](int sm_count, const std::vector<Shape>& shapes) {
+    return check_on(sm_count, true, MatMul{}, shapes).substr(std::string_view("matmul_turned_").size());
+  };
+  EXPECT_EQ(unit(kH100Sms, matmul(300, 200, 88, true)), "wgmma_128x64");
+  EXPECT_EQ(unit(6, matmul(300, 200, 192)), "wgmma_128x96");
+  EXPECT_EQ(unit(4, matmul(2300, 200, 384, true)), "wgmma_128x128_turns");
+  EXPECT_EQ(unit(6, matmul(300, 200, 288, true)), "wgmma_128x160");
+  EXPECT_EQ(unit(4, matmul(200, 200, 1600, true)), "wgmma_128x160_turns_paired");
+  EXPECT_EQ(unit(4, matmul(200, 1032, 480, true)), "wgmma_128x256");
+  EXPECT_EQ(unit(kH100Sms, matmul(70, 4104, 96, true)), "wgmma_128x64_split");
+}
 
 TEST_P(HopperProductTest, EveryTileShape) {
   EXPECT_EQ(check_on(kH100Sms, true, kPlain, linear(300, 200, 96, true)), "linear_wgmma_128x64");

@@ -97,7 +97,8 @@ void compute(const MatMul& /*op*/, HostOperands operands, HostTensor& y) {
   for (int64_t i = 0; i < std::ssize(y.values); ++i) {
     y.values[i] = dot(&a.values[i / n * k], &b.values[(i / (m * n) * n + i % n) * k], k);
     if (!ProductSum::has_these(operands.size())) continue;
-    y.values[i] = operands[ProductSum::kAddend]->values[i] + operands[ProductSum::kScale]->values[0] * y.values[i];
+    const double scale = operands[ProductSum::kScale] != nullptr ? operands[ProductSum::kScale]->values[0] : 1;
+    y.values[i] = operands[ProductSum::kAddend]->values[i] + scale * y.values[i];
   }
 }
 

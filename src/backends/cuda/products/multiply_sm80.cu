@@ -27,8 +27,17 @@ __device__ __forceinline__ uint32_t vector_offset(int row, int vector) {
   return row * kStepBytes + (vector ^ (row / 2 % kRowVectors)) * kVectorBytes;
 }
 
-// Each thread copies one vector of the step from every 32nd row of both operands.
-template <class T>
+// Turned weights have a row of the tile's columns for each depth.
+constexpr int kTurnedRowVectors = kSm80Tile.columns / kThreadColumns;
+constexpr int kTurnedRowBytes = kTurnedRowVectors * kVectorBytes;
+constexpr int kTurnedRowsAtOnce = kThreads / kTurnedRowVectors;
+
+__device__ __forceinline__ uint32_t turned_offset(int depth, int vector) {
+  return depth * kTurnedRowBytes + (vector ^ (depth % 8)) * kVectorBytes;
+}
+
+// Each thread copies one vector of the step from every 32nd row of both operands, or every eighth of turned weights.
+template <class T, bool kTurned>
 class StepLoader {
  public:
   __device__ __forceinline__ StepLoader(const Product& product, const Tile& tile, int64_t slice, int64_t first_row,
@@ -51,6 +60,14 @@ class StepLoader {
       const int64_t column = slice * part.columns + min(band + band_column, part.columns - 1);
       weights_[i] = static_cast<const T*>(part.weight) + column * part.weight_stride + depth;
     }
+    if constexpr (kTurned) {
+      const int64_t column =
+          int64_t{tile.column_tile} * kSm80Tile.columns + threadIdx.x % kTurnedRowVectors * kThreadColumns;
+      const int64_t first_depth = int64_t{tile.first_step} * kStepDepth + threadIdx.x / kTurnedRowVectors;
+      weights_[0] = static_cast<const T*>(part.weight) + first_depth * part.weight_stride +
+                    min(column, part.columns - kThreadColumns);
+      depth_left_ = product.channels - first_depth;
+    }
     channel_ = depth % product.channels;
     tap_x_ = depth / product.channels;
     tap_y_ = tap_x_ / product.width.taps;
@@ -60,14 +77,28 @@ class StepLoader {
     enter_tap();
   }
 
-  __device__ __forceinline__ void load_next(uint32_t stage) {
+  // Has no branch, so that it mingles with the products. Where the step is not `wanted`, it reads nothing.
+  __device__ __forceinline__ void load(uint32_t stage, bool wanted) {
+    const unsigned inside = wanted ? inside_ : 0;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const uint32_t to = stage + offset_ + i * kBandColumns * kStepBytes;
-      copy_async(to, windows_[i] + tap_offset_ + channel_, (inside_ >> i & 1) != 0);
-      copy_async(to + kOperandBytes, weights_[i], tap_frame_ < product_.frame_taps);
-      weights_[i] += kStepDepth;
+      copy_async(to, windows_[i] + tap_offset_ + channel_, (inside >> i & 1) != 0);
+      if constexpr (kTurned) {
+        copy_async(stage + kOperandBytes + i * kTurnedRowsAtOnce * kTurnedRowBytes +
+                       turned_offset(threadIdx.x / kTurnedRowVectors, threadIdx.x % kTurnedRowVectors),
+                   weights_[0], wanted && depth_left_ > 0);
+        weights_[0] += kTurnedRowsAtOnce * product_.parts[0].weight_stride;
+        depth_left_ -= kTurnedRowsAtOnce;
+      } else {
+        copy_async(to + kOperandBytes, weights_[i], wanted && tap_frame_ < product_.frame_taps);
+        weights_[i] += kStepDepth;
+      }
     }
+    commit_copies();
+  }
+
+  __device__ __forceinline__ void advance() {
     channel_ += kStepDepth;
     if (channel_ < product_.channels) return;
     for (; channel_ >= product_.channels; channel_ -= product_.channels) {
@@ -100,7 +131,7 @@ class StepLoader {
   const T* windows_[kCopies];
   const T* weights_[kCopies];
   int64_t y_[kCopies], x_[kCopies];
-  int64_t channel_, tap_offset_;
+  int64_t channel_, tap_offset_, depth_left_;
   int tap_frame_, tap_y_, tap_x_;
   unsigned inside_;  // A bit for each row whose current tap lies in the image.
 };
@@ -114,34 +145,47 @@ __device__ __forceinline__ void load_fragment(uint32_t (&to)[4], uint32_t addres
   }
 }
 
-template <class T>
-__device__ __forceinline__ void multiply_on_tensor_cores(WarpSums& sums, uint32_t rows, uint32_t columns) {
-  using Quad = float[4];
-  const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-  for (int vector = 0; vector < kRowVectors; vector += 2) {
-    uint32_t a[kBlocks][4], b[kBlocks][4];
+// A warp's operands for half a step.
+template <class T, bool kTurned>
+class Fragments {
+ public:
+  __device__ __forceinline__ void load(uint32_t stage, int half) {
+    const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+    const uint32_t rows = stage + vector_offset(warp / 2 * kWarpRows + lane % 16, 2 * half + lane / 16);
+    const uint32_t columns =
+        stage + kOperandBytes + vector_offset(warp % 2 * kWarpRows + lane / 16 * 8 + lane % 8, 2 * half + lane / 8 % 2);
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
-      load_fragment<T>(a[i], rows + 16 * i * kStepBytes + vector_offset(lane % 16, vector + lane / 16));
-      load_fragment<T>(b[i],
-                       columns + 16 * i * kStepBytes + vector_offset(lane / 16 * 8 + lane % 8, vector + lane / 8 % 2));
+      load_fragment<T>(a_[i], rows + 16 * i * kStepBytes);
+      if constexpr (kTurned) {
+        load_matrices_transposed(b_[i], stage + kOperandBytes + 16 * half * kTurnedRowBytes +
+                                            turned_offset(lane % 16, warp % 2 * 8 + 2 * i + lane / 16));
+      } else {
+        load_fragment<T>(b_[i], columns + 16 * i * kStepBytes);
+      }
     }
+  }
+
+  __device__ __forceinline__ void add_to(WarpSums& sums) const {
+    using Quad = float[4];
 #pragma unroll
     for (int j = 0; j < 2 * kBlocks; ++j) {
-      const uint32_t* pair = &b[j / 2][j % 2 * 2];
+      const uint32_t* pair = &b_[j / 2][j % 2 * 2];
 #pragma unroll
       for (int i = 0; i < kBlocks; ++i) {
         Quad& quad = reinterpret_cast<Quad&>(sums[i][4 * j]);
         if constexpr (std::is_same_v<T, float>) {
-          mma_16x8x8_tf32(quad, a[i], pair[0], pair[1]);
+          mma_16x8x8_tf32(quad, a_[i], pair[0], pair[1]);
         } else {
-          mma_16x8x16<T>(quad, a[i], pair[0], pair[1]);
+          mma_16x8x16<T>(quad, a_[i], pair[0], pair[1]);
         }
       }
     }
   }
-}
+
+ private:
+  uint32_t a_[kBlocks][4], b_[kBlocks][4];
+};
 
 // The same sums in the same registers, in true float32.
 __device__ __forceinline__ void multiply_exactly(WarpSums& sums, const char* rows, const char* columns) {
@@ -166,7 +210,7 @@ __device__ __forceinline__ void multiply_exactly(WarpSums& sums, const char* row
   }
 }
 
-template <class T, bool kExact>
+template <class T, bool kExact, bool kTurned = false>
 __global__ void __launch_bounds__(kThreads, 2) multiply_sm80(const __grid_constant__ Product product) {
   extern __shared__ __align__(128) char stages[];
   const unsigned slice_blocks = product.tiling.tiles() * product.tiling.splits;
@@ -175,45 +219,60 @@ __global__ void __launch_bounds__(kThreads, 2) multiply_sm80(const __grid_consta
   const int64_t slice_rows = product.rows / product.slices;
   const int64_t first_row = slice * slice_rows + int64_t{tile.row_tile} * kTileRows;
   const int64_t end_row = (slice + 1) * slice_rows;
-  StepLoader<T> loader(product, tile, slice, first_row, end_row);
+  StepLoader<T, kTurned> loader(product, tile, slice, first_row, end_row);
   begin_kernel();
 
   const int steps = tile.end_step - tile.first_step;
-  const auto load = [&](int step) {
-    if (step < steps) loader.load_next(shared_address(stages) + step % unsigned{kStages} * kStageBytes);
-    commit_copies();
-  };
 #pragma unroll 1
-  for (int step = 0; step < kStages - 1; ++step) load(step);
+  for (int step = 0; step < kStages; ++step) {
+    loader.load(shared_address(stages) + step * kStageBytes, step < steps);
+    loader.advance();
+  }
 
   const int warp_row = threadIdx.x / kWarpSize / 2;
   const int warp_column = threadIdx.x / kWarpSize % 2;
   const int warp_columns = product.gates_in_tile() ? kWarpRows / 2 : kWarpRows;
-  TileSums<T, kBlocks, 16, kWarpRows, uint64_t> sums(product, tile, first_row + warp_row * kWarpRows, end_row,
-                                                     (int64_t{tile.column_tile} * 2 + warp_column) * warp_columns);
+  TileSums<T, kBlocks, 16, kWarpRows, uint64_t, kTurned> sums(
+      product, tile, first_row + warp_row * kWarpRows, end_row,
+      (int64_t{tile.column_tile} * 2 + warp_column) * warp_columns);
   sums.start();
+  wait_for_copies<kStages - 1>();
+  __syncthreads();
+  // Each half of a step is read from shared memory while the half before it is multiplied.
+  [[maybe_unused]] Fragments<T, kTurned> halves[2];
+  if constexpr (!kExact) halves[0].load(shared_address(stages), 0);
+  int offset = 0;
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (int steps_left = steps; steps_left > 0; --steps_left) {
+    const uint32_t stage = shared_address(stages) + offset;
+    if constexpr (kExact) {
+      multiply_exactly(sums.values, stages + offset + warp_row * kWarpRows * kStepBytes,
+                       stages + offset + kOperandBytes + warp_column * kWarpRows * kStepBytes);
+    } else {
+      halves[1].load(stage, 1);
+      halves[0].add_to(sums.values);
+    }
     wait_for_copies<kStages - 2>();
     __syncthreads();
-    load(step + kStages - 1);
-    const char* stage = stages + step % unsigned{kStages} * kStageBytes;
-    const char* rows = stage + warp_row * kWarpRows * kStepBytes;
-    const char* columns = stage + kOperandBytes + warp_column * kWarpRows * kStepBytes;
-    if constexpr (kExact) {
-      multiply_exactly(sums.values, rows, columns);
-    } else {
-      multiply_on_tensor_cores<T>(sums.values, shared_address(rows), shared_address(columns));
-    }
+    offset = offset == (kStages - 1) * kStageBytes ? 0 : offset + kStageBytes;
+    if constexpr (!kExact) halves[0].load(shared_address(stages) + offset, 0);
+    loader.load(stage, steps_left > kStages);
+    if constexpr (!kExact) halves[1].add_to(sums.values);
+    loader.advance();
   }
+  wait_for_copies<0>();
   sums.store();
 }
 
 }  // namespace
 
 void launch_multiply_sm80(const Product& product, cudaStream_t stream) {
-  const auto kernel = product.is_exact() ? multiply_sm80<float, true> : dispatch_float(product.dtype, [](auto element) {
-    return &multiply_sm80<decltype(element), false>;
+  const auto kernel = dispatch_float(product.dtype, [&]<class T>(T) {
+    if constexpr (SixteenBitFloat<T>) {
+      return product.turned_weights ? multiply_sm80<T, false, true> : multiply_sm80<T, false>;
+    } else {
+      return product.is_exact() ? multiply_sm80<T, true> : multiply_sm80<T, false>;
+    }
   });
   const int64_t blocks = product.slices * product.tiling.tiles() * product.tiling.splits;
   launch_kernel(kernel, blocks, kThreads, kStages * kStageBytes, stream, product);

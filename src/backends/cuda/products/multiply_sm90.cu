@@ -18,6 +18,9 @@ namespace {
 constexpr int kStepBytes = TileShape{}.step_bytes;
 constexpr int kWgmmaRows = 64;
 constexpr int kWgmmaDepthBytes = 32;
+// A step of turned weights is square panels, with a row for each depth.
+constexpr int kPanelColumns = kStepBytes / 2;
+constexpr int kPanelBytes = kPanelColumns * kStepBytes;
 
 struct Operands {
   CUtensorMap x;
@@ -26,16 +29,16 @@ struct Operands {
   bool paired;
 };
 
-template <class T, int kColumns, bool kAlternates>
+template <class T, int kColumns, bool kAlternates, bool kTurned>
 struct Multiplier {
   static constexpr int kStepDepth = kStepBytes / sizeof(T);
   static constexpr int kRowsBytes = kTileRows * kStepBytes;
-  static constexpr int kColumnsBytes = kColumns * kStepBytes;
+  static constexpr int kColumnsBytes = round_up(kColumns, kTurned ? kPanelColumns : 1) * kStepBytes;
   static constexpr int kGroupsPerTile = kAlternates ? 1 : kConsumerGroups;
   static constexpr int kGroupRows = kTileRows / kGroupsPerTile;
   static constexpr int kBlocks = kGroupRows / kWgmmaRows;
   using Ring = StageRing<kRowsBytes + kColumnsBytes>;
-  using Sums = TileSums<T, kBlocks, kWgmmaRows, kColumns, uint32_t>;
+  using Sums = TileSums<T, kBlocks, kWgmmaRows, kColumns, uint32_t, kTurned>;
 
   const Product& product;
   const Operands& operands;
@@ -49,18 +52,24 @@ struct Multiplier {
 
   // Of a pair of blocks, each loads every second step for both.
   __device__ __forceinline__ void load_weights(const Tile& tile, int step, int depth) const {
-    const auto load = [&](int offset, int band) {
+    const auto load = [&]<int kRank>(int offset, const int(&at)[kRank]) {
       const uint32_t to = ring.address() + kRowsBytes + offset;
       if (!operands.paired) {
-        load_box(to, operands.weights[tile.part], ring.filled(), {depth, 0, 0, 0, band});
+        load_box(to, operands.weights[tile.part], ring.filled(), at);
       } else if ((step ^ blockIdx.x) % 2 == 0) {
-        load_box<2>(to, operands.weights[tile.part], ring.filled(), {depth, 0, 0, 0, band});
+        load_box<2>(to, operands.weights[tile.part], ring.filled(), at);
       }
     };
-    const int band = first_column(tile) / kBandColumns;
-    load(0, band);
-    if (product.gates_in_tile()) {
-      load(kColumnsBytes / 2, band + static_cast<int>(product.parts[0].columns) / (2 * kBandColumns));
+    if constexpr (kTurned) {
+#pragma unroll
+      for (int column = 0; column < kColumns; column += kPanelColumns) {
+        load(column * kStepBytes, {first_column(tile) + column, depth});
+      }
+    } else {
+      const int band = first_column(tile) / kBandColumns;
+      load(0, {depth, 0, 0, 0, band});
+      if (!product.gates_in_tile()) return;
+      load(kColumnsBytes / 2, {depth, 0, 0, 0, band + static_cast<int>(product.parts[0].columns) / (2 * kBandColumns)});
     }
   }
 
@@ -135,14 +144,20 @@ struct Multiplier {
 #pragma unroll 1
     do {
       const MatrixDescriptor rows = describe_matrix<kStepBytes>(ring.address() + group_row * kStepBytes);
-      const MatrixDescriptor columns = describe_matrix<kStepBytes>(ring.address() + kRowsBytes);
+      const MatrixDescriptor columns =
+          describe_matrix<kStepBytes>(ring.address() + kRowsBytes, kTurned ? kPanelBytes : kVectorBytes);
       ring.wait_until_filled();
       begin_wgmma();
 #pragma unroll
       for (int offset = 0; offset < kStepBytes; offset += kWgmmaDepthBytes) {
 #pragma unroll
         for (int block = 0; block < kBlocks; ++block) {
-          wgmma<T>(sums.values[block], rows + (block * kWgmmaRows * kStepBytes + offset), columns + offset);
+          const MatrixDescriptor a = rows + (block * kWgmmaRows * kStepBytes + offset);
+          if constexpr (kTurned) {
+            wgmma<T, Major::kOuter>(sums.values[block], a, columns + offset * kPanelColumns);
+          } else {
+            wgmma<T>(sums.values[block], a, columns + offset);
+          }
         }
       }
       commit_wgmma();
@@ -243,6 +258,12 @@ Operands map_operands(const Product& product, const TileShape& shape, bool paire
   for (int index = 0; index < product.part_count; ++index) {
     const Part& part = product.parts[index];
     const int64_t stride = part.weight_stride;
+    if (product.turned_weights) {
+      operands.weights[index] =
+          make_tensor_map(product.dtype, part.weight,
+                          {{part.columns, 1, kPanelColumns}, {product.depth(), stride, step_depth}}, kStepBytes);
+      continue;
+    }
     // The three middle axes put each band's rows in the order that TileSums asks for.
     operands.weights[index] =
         make_tensor_map(product.dtype, part.weight,
@@ -261,13 +282,13 @@ struct Entry {
   int shared_bytes;
 };
 
-template <class T, size_t kIndex = 0>
+template <class T, bool kTurned, size_t kIndex = 0>
 Entry find_entry(const TileShape& shape) {
   constexpr TileShape kShape = kSm90Tiles[kIndex];
   if constexpr (kIndex + 1 < kSm90Tiles.size()) {
-    if (shape != kShape) return find_entry<T, kIndex + 1>(shape);
+    if (shape != kShape) return find_entry<T, kTurned, kIndex + 1>(shape);
   }
-  using Block = Multiplier<T, kShape.columns, kShape.alternates>;
+  using Block = Multiplier<T, kShape.columns, kShape.alternates, kTurned>;
   return {multiply_sm90<Block>, Block::Ring::kSharedBytes};
 }
 
@@ -288,7 +309,9 @@ bool fits_sm90(const Product& product) {
 
 void launch_multiply_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count,
                           cudaStream_t stream) {
-  const Entry entry = dispatch_float(product.dtype, [&](auto element) { return find_entry<decltype(element)>(shape); });
+  const Entry entry = product.turned_weights
+                          ? dispatch_half(product.dtype, [&]<class T>(T) { return find_entry<T, true>(shape); })
+                          : dispatch_float(product.dtype, [&]<class T>(T) { return find_entry<T, false>(shape); });
   const int cluster = paired ? 2 : 1;
   const int blocks = std::min(product.tiling.tiles() * product.tiling.splits, sm_count / cluster * cluster);
   launch_clusters(entry.kernel, blocks, cluster, kSpecialisedThreads, entry.shared_bytes, stream, product,

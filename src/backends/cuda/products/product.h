@@ -40,7 +40,7 @@ struct PixelStrides {
 
 // The columns that share a weight: one Linear of a group, or one of the four phases of an upsampling convolution.
 struct Part {
-  const void* weight = nullptr;  // [columns, depth]
+  const void* weight = nullptr;  // [columns, depth], or if turned [depth, columns]
   const void* bias = nullptr;
   int64_t weight_stride = 0;
   int64_t columns = 0;
@@ -70,6 +70,7 @@ struct Product {
   bool allow_tf32 = false;
   // Bias, shift, residual and result are aligned vectors, and every part has a multiple of kThreadColumns.
   bool has_vectors = false;
+  bool turned_weights = false;  // Only in a 16-bit product of two matrices.
   int part_count = 0;
   Tiling tiling;
 

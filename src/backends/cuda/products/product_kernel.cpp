@@ -42,18 +42,22 @@ ProductKernel::ProductKernel(ProductSpec spec, const DeviceInfo& device)
     packed_x_ = reserve(type.bytes());
   }
   for (size_t part = 0; part < spec_.parts.size(); ++part) place_weight(part);
-  name_ = fmt::format("{}{}_{}{}", spec_.op_name, spec_.upsample ? "_folded" : "", unit_name(product_, schedule_),
-                      schedule_.splits > 1 ? "_split" : "");
+  name_ = fmt::format("{}{}_{}{}", spec_.op_name,
+                      spec_.upsample            ? "_folded"
+                      : product_.turned_weights ? "_turned"
+                                                : "",
+                      unit_name(product_, schedule_), schedule_.splits > 1 ? "_split" : "");
 }
 
 bool ProductKernel::packs_weight(size_t part) const {
   const Layout& weight = spec_.parts[part].weight.layout;
+  if (product_.turned_weights) return false;
   if (spec_.batched) return !weight.has_vector_rows() || !weight.is_row_major();
   return spec_.upsample || !is_packed(weight);
 }
 
 bool ProductKernel::suits_sm90() const {
-  for (size_t part = 0; part < spec_.parts.size(); ++part) {
+  for (size_t part = 0; part < spec_.parts.size() && !product_.turned_weights; ++part) {
     // A packed weight has room for a whole last band, but its gates must still start on one.
     const bool has_bands = product_.result_columns(product_.parts[part]) % kBandColumns == 0;
     if (!has_bands && (spec_.gated || !packs_weight(part))) return false;
@@ -67,6 +71,8 @@ void ProductKernel::place_weight(size_t part) {
   if (packs_weight(part)) {
     const int64_t columns = round_up(product_.slices * product_.parts[part].columns, kBandColumns);
     packed_weights_.at(part) = reserve(columns * stride * size_bytes(product_.dtype));
+  } else if (product_.turned_weights) {
+    stride = spec_.parts[part].weight.layout.strides[3];
   } else if (!spec_.batched) {
     stride = spec_.parts[part].weight.layout.strides[0];
   }

@@ -35,6 +35,15 @@ void split_into_phases(Product& product) {
 
 bool is_absent_or_vectors(const std::optional<Source>& source) { return !source || source->layout.has_vector_rows(); }
 
+// Whether MatMul's b is one row-major matrix that the kernels can read as it lies.
+bool has_turned_weight(const ProductSpec& spec) {
+  if (!spec.batched || size_bytes(spec.x.dtype) != 2 || spec.x.shape[0] * spec.x.shape[1] != 1) return false;
+  Layout b = spec.parts[0].weight.layout;
+  std::swap(b.shape[2], b.shape[3]);
+  std::swap(b.strides[2], b.strides[3]);
+  return b.has_vector_rows() && b.shape[2] % kThreadColumns == 0;
+}
+
 const void* address(const std::optional<Source>& source, const Launch& launch) {
   return source ? launch.operands[source->position] : nullptr;
 }
@@ -60,6 +69,7 @@ Product describe(const ProductSpec& spec) {
   product.channels = spec.x.shape[3];
   product.rows = product.images * product.height.output * product.width.output;
   product.slices = spec.batched ? product.images * product.height.output : 1;
+  product.turned_weights = has_turned_weight(spec);
   product.x_strides = pixel_strides(spec.x);
   product.result_strides = pixel_strides(spec.result);
   if (spec.residual) product.residual_strides = pixel_strides(spec.residual->layout);

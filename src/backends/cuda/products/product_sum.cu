@@ -1,5 +1,6 @@
 // Fuses a product of small depth with a scale and a sum; 16-bit operands with any strides, float32 sums.
-// One read and one write make 4 bytes for each element, against 2 * depth FLOPs: memory-bound up to a depth of some 256.
+// One read and one write make 4 bytes for each element, against 2 * depth FLOPs: memory-bound up to a depth of some
+// 256.
 //
 // A warp takes 16 rows of 64 columns, with no shared memory. It is free to choose which column and which depth each
 // place of an mma stands for, and chooses so that a thread's places are neighbours in memory.
@@ -62,8 +63,8 @@ __device__ __forceinline__ void store_run(const Matrix& matrix, int64_t outer, i
 // This may come before the wait for the previous kernel, as L2 is coherent with whatever that still writes.
 __device__ __forceinline__ void prefetch(const Matrix& matrix, int64_t outer, int64_t inner) {
   if (outer >= matrix.outer_size || inner >= matrix.inner_size) return;
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix.data + outer * matrix.outer_stride +
-                                                inner * matrix.inner_stride));
+  asm volatile(
+      "prefetch.global.L2 [%0];" ::"l"(matrix.data + outer * matrix.outer_stride + inner * matrix.inner_stride));
 }
 
 // For each of eight neighbouring columns, four neighbouring depths.
@@ -92,7 +93,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) product_sum(const Problem p
   const int group = threadIdx.x % kWarpSize / 4;
   const int member = threadIdx.x % 4;
   const int64_t first_column = int64_t{blockIdx.x % problem.column_blocks} * kWarpColumns;
-  const int64_t first_row = (int64_t{blockIdx.x / problem.column_blocks} * kWarps + threadIdx.x / kWarpSize) * kWarpRows;
+  const int64_t first_row =
+      (int64_t{blockIdx.x / problem.column_blocks} * kWarps + threadIdx.x / kWarpSize) * kWarpRows;
   // Column n of mma i is first_column + n / 2 * 8 + n % 2 * 32 + i. So sum `place` of all eight is one run.
   const auto row_of = [&](int place) { return first_row + group + place / 2 * 8; };
   const auto column_of = [&](int place) { return first_column + member * kRunColumns + place % 2 * 32; };
@@ -109,7 +111,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) product_sum(const Problem p
   for (int place = 0; place < 4; ++place) {
     addends[place] = load_run<kRunColumns>(problem.addend, row_of(place), column_of(place));
   }
-  const float scale = *problem.scale;
+  const float scale = problem.scale != nullptr ? *problem.scale : 1;
   float sums[kRunColumns][4] = {};
   for (int64_t step = 0; step < problem.depth; step += kStepDepth) {
     const int64_t depth = step + member * kRunDepth;
@@ -127,7 +129,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) product_sum(const Problem p
 #pragma unroll
     for (int word = 0; word < kRunColumns / 2; ++word) {
       const float2 pair = unpack_pair<T>(addends[place].words[word]);
-      run.words[word] = pack_pair<T>(pair.x + scale * sums[2 * word][place], pair.y + scale * sums[2 * word + 1][place]);
+      run.words[word] =
+          pack_pair<T>(pair.x + scale * sums[2 * word][place], pair.y + scale * sums[2 * word + 1][place]);
     }
     store_run(problem.result, row_of(place), column_of(place), run);
   }
@@ -149,7 +152,9 @@ Matrix matrix_of(const Layout& layout, int inner_axis, int64_t run_length) {
 
 bool has_kernel(const MatMul& /*op*/, OperandTypes operands) {
   const TensorType& a = *operands[ProductSum::kA];
-  return ProductSum::has_these(operands.size()) && size_bytes(a.dtype) == 2 && a.shape[3] <= kMostDepth;
+  if (size_bytes(a.dtype) != 2) return false;
+  if (ProductSum::has_these(operands.size())) return a.shape[3] <= kMostDepth;
+  return a.shape[3] % kRunColumns == 0 && operands[MatMul::kB]->shape[3] % kRunColumns == 0;
 }
 
 std::unique_ptr<Kernel> prepare_product_sum(const KernelSpec& spec) {
@@ -162,7 +167,8 @@ std::unique_ptr<Kernel> prepare_product_sum(const KernelSpec& spec) {
                         .depth = b.shape[2],
                         .column_blocks = static_cast<unsigned>(ceil_div(b.shape[3], kWarpColumns))};
   const auto blocks = static_cast<unsigned>(problem.column_blocks * ceil_div(spec.result.shape[2], kWarps * kWarpRows));
-  const auto kernel = dispatch_half(b.dtype, [&]<class T>(T) { return along_depth ? product_sum<T, true> : product_sum<T, false>; });
+  const auto kernel =
+      dispatch_half(b.dtype, [&]<class T>(T) { return along_depth ? product_sum<T, true> : product_sum<T, false>; });
   return make_kernel("matmul_sum", [=](const Launch& launch) {
     Problem bound = problem;
     bound.a.data = static_cast<const uint16_t*>(launch.operands[ProductSum::kA]);

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "backends/cuda/kernel_factories.h"
+#include "backends/cuda/products/narrow.h"
 #include "backends/cuda/products/product_kernel.h"
 #include "backends/cuda/products/product_sum.h"
 #include "ops/product_sum.h"
@@ -31,6 +32,11 @@ ProductSpec matrix_product(std::string_view op_name, const KernelSpec& spec, boo
           .allow_tf32 = allow_tf32};
 }
 
+std::unique_ptr<Kernel> prepare_product(ProductSpec spec, const DeviceInfo& device) {
+  if (auto narrow = try_narrow_product(spec)) return narrow;
+  return std::make_unique<ProductKernel>(std::move(spec), device);
+}
+
 // Any number of parts, kMaxParts to a launch.
 class GroupedLinearKernel final : public Kernel {
  public:
@@ -44,18 +50,19 @@ class GroupedLinearKernel final : public Kernel {
         batch.parts.push_back(linear_part(spec, GroupedLinear::weight(part), GroupedLinear::bias(part)));
         column += batch.parts.back().weight.layout.shape[0];
       }
-      scratch_bytes_ = std::max(scratch_bytes_, batches_.emplace_back(std::move(batch), device).scratch_bytes());
+      batches_.push_back(prepare_product(std::move(batch), device));
+      scratch_bytes_ = std::max(scratch_bytes_, batches_.back()->scratch_bytes());
     }
   }
 
-  std::string_view name() const override { return batches_.front().name(); }
+  std::string_view name() const override { return batches_.front()->name(); }
   int64_t scratch_bytes() const override { return scratch_bytes_; }
   void launch(const Launch& launch) const override {
-    for (const ProductKernel& batch : batches_) batch.launch(launch);
+    for (const auto& batch : batches_) batch->launch(launch);
   }
 
  private:
-  std::vector<ProductKernel> batches_;
+  std::vector<std::unique_ptr<Kernel>> batches_;
   int64_t scratch_bytes_ = 0;
 };
 
@@ -68,7 +75,7 @@ std::unique_ptr<Kernel> prepare(const Linear& op, const KernelSpec& spec, const 
   if (product.residual) product.residual->layout = as_line_of_pixels(product.residual->layout);
   product.activation = op.activation;
   product.gated = op.gated;
-  return std::make_unique<ProductKernel>(std::move(product), device);
+  return prepare_product(std::move(product), device);
 }
 
 std::unique_ptr<Kernel> prepare(const GroupedLinear& op, const KernelSpec& spec, const DeviceInfo& device) {
@@ -76,17 +83,19 @@ std::unique_ptr<Kernel> prepare(const GroupedLinear& op, const KernelSpec& spec,
 }
 
 std::unique_ptr<Kernel> prepare(const MatMul& op, const KernelSpec& spec, const DeviceInfo& device) {
-  if (ProductSum::has_these(spec.operands.size())) return prepare_product_sum(spec);
+  const std::optional<Source> addend = source_at(spec, ProductSum::kAddend);
+  if (addend && (spec.operands[ProductSum::kScale] || !addend->layout.has_rows())) return prepare_product_sum(spec);
   Layout weight = spec.operands[MatMul::kB].value();
   std::swap(weight.shape[2], weight.shape[3]);
   std::swap(weight.strides[2], weight.strides[3]);
-  return std::make_unique<ProductKernel>(ProductSpec{.op_name = MatMul::kName,
-                                                     .x = spec.operands[MatMul::kA].value(),
-                                                     .result = spec.result,
-                                                     .parts = {{{MatMul::kB, std::move(weight)}}},
-                                                     .allow_tf32 = op.allow_tf32,
-                                                     .batched = true},
-                                         device);
+  return prepare_product({.op_name = MatMul::kName,
+                          .x = spec.operands[MatMul::kA].value(),
+                          .result = spec.result,
+                          .parts = {{{MatMul::kB, std::move(weight)}}},
+                          .residual = addend,
+                          .allow_tf32 = op.allow_tf32,
+                          .batched = true},
+                         device);
 }
 
 }  // namespace headrace::cuda

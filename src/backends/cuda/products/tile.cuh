@@ -62,8 +62,9 @@ struct SigmoidActivation {
 //
 // The tensor cores give a thread two columns out of every eight. The kernels load each band of 32 weight rows so that
 // place 8j + 2t + e holds row 8t + 2j + e; thread t of each four then has eight neighbouring columns, and reads and
-// writes them as vectors with no trip through shared memory.
-template <class T, int kBlocks, int kBlockStride, int kColumns, class Index>
+// writes them as vectors with no trip through shared memory. Turned weights cannot be loaded so, and there the four
+// threads trade their sums instead.
+template <class T, int kBlocks, int kBlockStride, int kColumns, class Index, bool kTurned>
 class TileSums {
  public:
   float values[kBlocks][kColumns / 2];
@@ -85,16 +86,18 @@ class TileSums {
       for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) = 0;
     });
     if (product_.partials) return;
-    if (part_.bias) start_from_bias();
-    if (product_.shift) {
+    if (!kTurned && part_.bias) start_from_bias();
+    if (!kTurned && product_.shift) {
       add_rows(static_cast<const T*>(product_.shift), {.image = product_.shift_stride});
     }
     if (product_.residual) {
       add_rows(static_cast<const T*>(product_.residual) + part_.residual_offset, product_.residual_strides);
+      if constexpr (kTurned) trade_columns();
     }
   }
 
   __device__ __forceinline__ void store() {
+    if constexpr (kTurned) trade_columns();
     if (product_.partials) {
       float* partials = product_.partials + part_.first_partial_column;
       store_rows<kBands>(
@@ -105,7 +108,9 @@ class TileSums {
       return static_cast<T*>(product_.result) + part_.result_offset +
              product_.result_strides.offset(product_.pixel(row));
     };
-    if (kBands % 2 == 0 && product_.gated) {
+    if constexpr (kTurned) {
+      store_rows<kBands>(result_row);
+    } else if (kBands % 2 == 0 && product_.gated) {
       activate_from<kBands / 2>();
       for_each_vector<kBands / 2>([&](int row, int band) {
 #pragma unroll
@@ -141,6 +146,25 @@ class TileSums {
     for (int row = 0; row < kRows; ++row) {
 #pragma unroll
       for (int band = 0; band < kBandCount; ++band) visitor(row, band);
+    }
+  }
+
+  // Thread t's pair j of each band becomes thread j's pair t.
+  __device__ __forceinline__ void trade_columns() {
+#pragma unroll
+    for (int distance = 1; distance <= 2; ++distance) {
+      const bool upper = (threadIdx.x & distance) != 0;
+      for_each_vector<kBands>([&](int row, int band) {
+#pragma unroll
+        for (int column = 0; column < kThreadColumns; ++column) {
+          if ((column & 2 * distance) != 0) continue;
+          float& low = at(row, band, column);
+          float& high = at(row, band, column + 2 * distance);
+          const float traded = __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
+          low = upper ? traded : low;
+          high = upper ? high : traded;
+        }
+      });
     }
   }
 

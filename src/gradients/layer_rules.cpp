@@ -1,6 +1,7 @@
 // The gradient rules of products, convolutions, resampling, norms and attention, before any epilogue is fused.
 #include <algorithm>
 
+#include "gradients/recompute.h"
 #include "gradients/rules.h"
 #include "graph/build.h"
 #include "graph/formula.h"
@@ -34,9 +35,11 @@ Value sum_for(Graph& graph, Value x, Value parameter) {
   return build::reshape(graph, sums, {width});
 }
 
-// [out, in, taps_h, taps_w] -> [in, taps_h, taps_w, out], straight from the float32 weight if autocast narrowed one.
+// [out, in, taps_h, taps_w] -> [in, taps_h, taps_w, out], straight from the float32 weight if its cast is not kept.
 Value turned_weight(Graph& graph, Value weight) {
-  return graph.add(PackWeight{.dtype = graph.dtype(weight), .transposed = true}, {before_narrowing(graph, weight)});
+  const bool is_kept = graph.type(weight).bytes() < kLeastRecomputedWeightBytes;
+  const Value source = is_kept ? weight : before_narrowing(graph, weight);
+  return graph.add(PackWeight{.dtype = graph.dtype(weight), .transposed = true}, {source});
 }
 
 // `sums` is [parts, 2, width]: those for the bias, then those for the weight.

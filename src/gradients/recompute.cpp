@@ -6,9 +6,6 @@
 namespace headrace::gradients {
 namespace {
 
-// Keeping a smaller value costs less than a launch to make it again.
-constexpr int64_t kLeastRecomputedWeightBytes = 128 << 10;
-
 bool is_cheap(const Node& node) {
   return node.as<Elementwise>() != nullptr || node.as<GroupNorm>() != nullptr || node.as<LayerNorm>() != nullptr ||
          node.as<ResizeNearest>() != nullptr || node.as<Pad>() != nullptr;

@@ -5,6 +5,9 @@
 
 namespace headrace::gradients {
 
+// Keeping a smaller value costs less than a launch to make it again.
+constexpr int64_t kLeastRecomputedWeightBytes = 128 << 10;
+
 // Whatever is chosen, large casts of weights are never kept, nor activations that a reader can work out as it loads.
 struct Recomputation {
   bool cheap_ops = false;  // Norms, elementwise ops and resizes whose operands are kept anyway.

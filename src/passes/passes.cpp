@@ -35,6 +35,7 @@ constexpr std::array kPasses{
     Pass{"fuse_activation", on_each_node<rules::fuse_activation>},
     Pass{"fuse_residual", on_each_node<rules::fuse_residual>},
     Pass{"fuse_scale", on_each_node<rules::fuse_scale>},
+    Pass{"drop_turned_weights", rules::drop_turned_weights},
     Pass{"group_linears", rules::group_linears},
     Pass{"fuse_elementwise", on_each_node<rules::fuse_elementwise>},
     Pass{"inline_constants", on_each_node<rules::inline_constants>},

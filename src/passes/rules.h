@@ -20,6 +20,7 @@ Value drop_round_trip(Rewriter& rewriter, Value value);
 Value narrow_norm(Rewriter& rewriter, Value value);
 void pack_conv_weights(Rewriter& rewriter, const Capabilities& capabilities);
 void group_casts(Rewriter& rewriter, const Capabilities& capabilities);
+void drop_turned_weights(Rewriter& rewriter, const Capabilities& capabilities);
 
 Value fuse_prologue(Rewriter& rewriter, Value value);
 void merge_low_rank(Rewriter& rewriter, const Capabilities& capabilities);

@@ -1,12 +1,25 @@
 #include "split/rules.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "ops/product_sum.h"
 
 namespace headrace::split {
 namespace {
+
+constexpr int64_t kLongestPeriod = 1024;
+
+int64_t nearest(int64_t line, float step) { return static_cast<int64_t>(static_cast<float>(line) * step); }
+
+// After how many lines a nearest resize repeats itself. It is tried line by line, since the kernels round in float32.
+std::optional<int64_t> period_of(float step, int64_t size) {
+  for (int64_t period = 1; period <= std::min(size / 2, kLongestPeriod); ++period) {
+    int64_t line = period;
+    while (line < size && nearest(line, step) == nearest(line - period, step) + nearest(period, step)) ++line;
+    if (line == size) return period;
+  }
+  return {};
+}
 
 // Each rule starts from a piece that reads whole operands and computes what was wanted. It narrows the reads and fits
 // the op to them, or returns false if it cannot.
@@ -145,17 +158,15 @@ class Rules {
     return true;
   }
 
-  // Only enlarging by a power of two rounds alike wherever a strip starts.
+  // A strip must start where the pattern of picked lines starts again.
   bool operator()(ResizeNearest& op) {
     if (!is_spatial()) return (cut_.axis == 0 || cut_.axis == 3) && cut_all();
     const size_t i = cut_.axis - 1;
-    const double step = op.step[i];
-    if (step > 1 || std::exp2(std::ilogb(step)) != step) return false;
-    const auto source = [&](int64_t line) {
-      return std::min(static_cast<int64_t>(static_cast<double>(line) * step), operand_shape(0)[1 + i] - 1);
-    };
+    const std::optional<int64_t> period = period_of(op.step[i], op.size[i]);
+    if (!period) return false;
+    const auto source = [&](int64_t line) { return std::min(nearest(line, op.step[i]), operand_shape(0)[1 + i] - 1); };
+    cut_.begin -= cut_.begin % *period;
     reads_[0].cut = {cut_.axis, 1, source(cut_.begin), source(cut_.end - 1) + 1};
-    cut_.begin = static_cast<int64_t>(static_cast<double>(source(cut_.begin)) / step);
     op.size[i] = cut_.length();
     return true;
   }

@@ -72,13 +72,16 @@ TEST_P(SplitTest, OneDimensionalConvolutionsPlainAndTransposed) {
   }
 }
 
-TEST_P(SplitTest, Enlarging) {
+TEST_P(SplitTest, NearestResizing) {
   const auto resize = [](const ResizeNearest& op) {
     return [=](Sketch& sketch, Value x) { return build::image_op(sketch.graph, x, op); };
   };
   check_between_convolutions(2, resize({.size = {46, 12}, .step = {0.5F, 0.5F}}));  // An upsampling convolution.
   check_between_convolutions(3, resize({.size = {92, 6}, .step = {0.25F, 1}}));
-  check_between_convolutions(2, resize({.size = {45, 6}, .step = {23.F / 45, 1}}));  // No rule: computed whole.
+  check_between_convolutions(3, resize({.size = {45, 6}, .step = {23.F / 45, 1}}));  // A UNet's, at an odd size.
+  check_between_convolutions(3, resize({.size = {69, 6}, .step = {1.F / 3, 1}}));
+  check_between_convolutions(3, resize({.size = {17, 6}, .step = {1.5F, 1}}));       // The last lines lie past the end.
+  check_between_convolutions(2, resize({.size = {37, 6}, .step = {23.F / 37, 1}}));  // No period: computed whole.
 }
 
 TEST_P(SplitTest, Pooling) {

@@ -45,7 +45,6 @@ class Runner:
         self._programs = {}
         self._shelf = Shelf()
         self._reason_for_plain: str | None = None
-        self._weighed: tuple[object, int] = None, 0
 
     def programs_on(self, device: torch.device) -> Programs | str:
         """The model's plans for a device, or why the engine cannot run there, which is also said once as a warning."""
@@ -176,7 +175,4 @@ class Runner:
         """What the weights count against the budget: nothing on the CPU, where it bounds working memory."""
         if device.type == "cpu":
             return 0
-        if self._weighed[0] != (state.digest, device):
-            held = (it for it in state.tensors if it.device == device and it.layout == torch.strided)
-            self._weighed = (state.digest, device), sum(tensor.nbytes for tensor in held)
-        return self._weighed[1]
+        return sum(it.nbytes for it in state.tensors if it.device == device and it.layout == torch.strided)

@@ -23,6 +23,7 @@ constexpr bool is_shorter_than_a_vector(int64_t bytes) { return bytes < kVectorB
 std::function<void()> interrupt_poll();
 
 void bind_budget(nb::module_& module);
+void bind_fragments(nb::module_& module);  // After bind_graph.
 void bind_graph(nb::module_& module);
 void bind_mirror(nb::module_& module);
 void bind_model(nb::module_& module);

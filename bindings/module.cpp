@@ -27,6 +27,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   headrace::bind_errors(module);
   headrace::bind_graph(module);
   headrace::bind_signal_layers(module);
+  headrace::bind_fragments(module);
   headrace::bind_budget(module);
   headrace::bind_model(module);
   headrace::bind_runtime(module);

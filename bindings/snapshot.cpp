@@ -5,14 +5,14 @@
 
 #include <array>
 #include <bit>
-#include <memory_resource>
+#include <deque>
 #include <string_view>
-#include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
+#include "address_map.h"
 #include "bindings.h"
 #include "core/layout.h"
+#include "trail.h"
 
 namespace headrace {
 namespace {
@@ -21,8 +21,12 @@ enum class Reading : uint8_t { kIgnored, kIdentity, kOpaque, kTensor, kBuffer, k
 
 // Well inside the C stack of a thread.
 constexpr int kMaxDepth = 500;
-constexpr size_t kPoolBytes = 32 << 10;
-constexpr size_t kUsualSharedObjects = 1024;
+constexpr uint64_t kOddConstant = 0xA0761D6478BD642F;
+// Guesses at where things lie, which serve only to prefetch them: how far before an instance its dict's address is,
+// and the sizes of a dict, of its table and of what a tensor's first field points to.
+constexpr size_t kDictPointerBytes = 24;
+constexpr size_t kDictBytes = 80, kDictHeaderBytes = 128, kDictEntryBytes = 16;
+constexpr size_t kTensorBytes = 256;
 
 // Two independent 64-bit lanes, each a multiply-and-fold hash.
 class Digest {
@@ -46,6 +50,11 @@ class Digest {
   std::array<uint64_t, 2> lanes_{1, 2};
 };
 
+// Stands in a module's attributes for the length of a capture. Snapshots do not see it, nor the name that it is under.
+struct Overlay {
+  nb::object function;
+};
+
 struct Snapshot {
   nb::bytes digest;
   nb::list tensors;
@@ -54,17 +63,17 @@ struct Snapshot {
   nb::list anchors;
   nb::object opaque = nb::none();
   bool needs_grad = false;
-  // For the tables, whose thousands of entries would otherwise each be allocated and freed.
-  std::pmr::monotonic_buffer_resource pool{kPoolBytes};
+  bool has_hooks = false;
   // Everything with more than one reference, and the position at which it was met.
-  std::pmr::unordered_map<PyObject*, uint64_t> shared{kUsualSharedObjects, &pool};
+  AddressMap<uint64_t> shared;
   // Keeps those addresses from being reused.
   std::vector<nb::object> held;
 };
 
 class Walker {
  public:
-  Walker(Snapshot& snapshot, nb::handle root, nb::handle classify) : snapshot_(snapshot), classify_(classify) {
+  Walker(Snapshot& snapshot, nb::handle root, nb::handle classify, Trail* trail, bool reads_classes, nb::handle label)
+      : snapshot_(snapshot), classify_(classify), trail_(trail), reads_classes_(reads_classes), label_(label) {
     walk(root);
     snapshot.digest = digest_.bytes();
   }
@@ -74,18 +83,29 @@ class Walker {
     Reading reading;
     std::vector<nb::object> attributes;
     bool has_dict;
+    bool is_class_added = false;
   };
+
+  static uint64_t hash_of(PyObject* text) {
+    const Py_hash_t known = reinterpret_cast<PyASCIIObject*>(text)->hash;
+    return known != -1 ? known : PyObject_Hash(text);
+  }
+
+  // A word that says all about the object, or 0. Most of a module's attributes are empty tables of hooks.
+  static uint64_t summary_of(PyObject* object) {
+    const PyTypeObject* const type = Py_TYPE(object);
+    if (type == &PyODict_Type || type == &PyDict_Type) return PyDict_GET_SIZE(object) == 0 ? 'd' : 0;
+    if (object == Py_None || type == &PyBool_Type) return reinterpret_cast<uintptr_t>(object);
+    return type == &PySet_Type && PySet_GET_SIZE(object) == 0 ? 'e' : 0;
+  }
 
   void walk(nb::handle handle) {
     PyObject* const object = handle.ptr();
     const PyTypeObject* const type = Py_TYPE(object);
-    if (type == &PyUnicode_Type) return digest_.add('s', PyObject_Hash(object));
-    if (object == Py_None || type == &PyBool_Type) return digest_.add(reinterpret_cast<uintptr_t>(object));
-    if (type == &PyFloat_Type) return digest_.add('f', std::bit_cast<uint64_t>(PyFloat_AsDouble(object)));
+    if (type == &PyUnicode_Type) return digest_.add('s', hash_of(object));
+    if (const uint64_t summary = summary_of(object)) return digest_.add(summary);
+    if (type == &PyFloat_Type) return digest_.add('f', std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(object)));
     if (type == &PyLong_Type) return add_integer(handle);
-    // Most of a module's attributes are empty tables of hooks.
-    if ((type == &PyDict_Type || type == &PyODict_Type) && PyDict_Size(object) == 0) return digest_.add('d');
-    if (type == &PySet_Type && PySet_Size(object) == 0) return digest_.add('e');
     if (depth_ == kMaxDepth) return add_opaque(handle);
     // Another thread can run whenever the walk calls Python, and drop what it is reading.
     const nb::object alive = nb::borrow(handle);
@@ -107,15 +127,16 @@ class Walker {
   }
 
   void add_tuple(nb::handle tuple) {
-    const Py_ssize_t size = PyTuple_Size(tuple.ptr());
+    if (!PyTuple_Check(tuple.ptr())) return add_opaque(tuple);
+    const Py_ssize_t size = PyTuple_GET_SIZE(tuple.ptr());
     digest_.add('t', size);
-    for (Py_ssize_t i = 0; i < size; ++i) walk(PyTuple_GetItem(tuple.ptr(), i));
+    for (Py_ssize_t i = 0; i < size; ++i) walk(PyTuple_GET_ITEM(tuple.ptr(), i));
   }
 
   // True the first time. An anchored object outlives the digest, so no other can take its address.
   bool add_identity(nb::handle object) {
     digest_.add('p', reinterpret_cast<uintptr_t>(object.ptr()));
-    if (!anchored_.insert(object.ptr()).second) return false;
+    if (!anchored_.try_emplace(object.ptr(), true).second) return false;
     snapshot_.anchors.append(object);
     return true;
   }
@@ -127,7 +148,7 @@ class Walker {
 
   // Hosts patch methods for a whole class, and models read class attributes.
   void add_class(nb::handle type) {
-    if (!add_identity(type) ||
+    if (!add_identity(type) || !reads_classes_ ||
         (PyType_GetFlags(reinterpret_cast<PyTypeObject*>(type.ptr())) & Py_TPFLAGS_IMMUTABLETYPE) != 0) {
       return;
     }
@@ -146,12 +167,13 @@ class Walker {
     in_class_ = was_in_class;
   }
 
-  const Rule& rule_for(nb::handle type) {
-    const auto known = rules_.find(type.ptr());
-    if (known != rules_.end()) return known->second;
+  Rule& rule_for(nb::handle type) {
+    if (Rule* const* known = rule_of_type_.find(type.ptr())) return **known;
     auto [reading, attributes, has_dict] =
         nb::cast<std::tuple<Reading, std::vector<nb::object>, bool>>(classify_(type));
-    return rules_[type.ptr()] = {reading, std::move(attributes), has_dict};
+    rules_.push_back({reading, std::move(attributes), has_dict});
+    rule_of_type_.try_emplace(type.ptr(), &rules_.back());
+    return rules_.back();
   }
 
   // False if the object was met before, in which case the digest says where.
@@ -160,12 +182,12 @@ class Walker {
     // One reference is its owner's and one the walk's. Only a weak one could lead back, and only to an instance.
     if (!rule.has_dict && Py_REFCNT(object.ptr()) == 2) return true;
     const auto [met, inserted] = snapshot_.shared.try_emplace(object.ptr(), position_);
-    inserted ? snapshot_.held.push_back(nb::borrow(object)) : digest_.add('r', met->second);
+    inserted ? snapshot_.held.push_back(nb::borrow(object)) : digest_.add('r', met);
     return inserted;
   }
 
   void add_instance(nb::handle object) {
-    const Rule& rule = rule_for(object.type());
+    Rule& rule = rule_for(object.type());
     if (rule.reading == Reading::kIgnored) return digest_.add('-');
     if (rule.reading == Reading::kIdentity) return static_cast<void>(add_identity(object));
     if (rule.reading == Reading::kOpaque) return add_opaque(object);
@@ -173,6 +195,8 @@ class Walker {
     if (rule.reading == Reading::kTensor) {
       add_identity(object.type());
       add_tensor(object);
+    } else if (std::exchange(rule.is_class_added, true)) {
+      digest_.add('p', reinterpret_cast<uintptr_t>(object.type().ptr()));
     } else {
       add_class(object.type());
     }
@@ -181,27 +205,43 @@ class Walker {
     if (rule.reading == Reading::kContainer) add_items(object);
     for (const nb::object& name : rule.attributes) walk(nb::getattr(object, name, Py_Ellipsis));
     if (rule.has_dict) {
+      trail_.pass(reinterpret_cast<const char*>(object.ptr()) - kDictPointerBytes);
       const nb::object dict = nb::steal(PyObject_GenericGetDict(object.ptr(), nullptr));
       if (!dict.is_valid()) throw nb::python_error();
       add_items(dict);
     }
   }
 
-  void add_items(nb::handle container) {
-    if (PyDict_CheckExact(container.ptr())) {
-      PyObject* key = nullptr;
-      PyObject* value = nullptr;
-      // The values are scattered, and waiting for each in turn took longer than all the rest.
-      for (Py_ssize_t position = 0; PyDict_Next(container.ptr(), &position, nullptr, &value) != 0;) {
-        __builtin_prefetch(value);
-        __builtin_prefetch(&value[1]);  // A container's size, which may be on the next cache line.
-      }
-      for (Py_ssize_t position = 0; PyDict_Next(container.ptr(), &position, &key, &value) != 0;) {
-        // Walking any other key may call Python, and so let another thread drop the value.
-        const nb::object alive = PyUnicode_CheckExact(key) ? nb::object() : nb::borrow(value);
+  void add_entries(PyObject* dict) {
+    const auto* table = reinterpret_cast<const PyDictObject*>(dict);
+    trail_.pass(dict, kDictBytes);
+    const void* entries = table->ma_values != nullptr ? static_cast<void*>(table->ma_values) : table->ma_keys;
+    trail_.pass(entries, kDictHeaderBytes + table->ma_used * kDictEntryBytes);
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
+      trail_.pass(&value->ob_type);
+      trail_.pass(&value[1]);  // A container's size, which may be on the next cache line.
+      if (!PyUnicode_CheckExact(key)) {
+        // Walking this key may call Python, and so let another thread drop the value.
+        const nb::object alive = nb::borrow(value);
         walk(key);
         walk(value);
+      } else if (const uint64_t summary = summary_of(value)) {
+        digest_.add(hash_of(key) + summary * kOddConstant);
+      } else if (Py_TYPE(value) != overlay_type_ && !(key == label_.ptr() && PyUnicode_CheckExact(value))) {
+        trail_.pass(key);
+        const uint64_t name = hash_of(key);
+        snapshot_.has_hooks |= name == forward_hooks_ || name == forward_pre_hooks_;
+        digest_.add('k', name);
+        walk(value);
       }
+    }
+  }
+
+  void add_items(nb::handle container) {
+    if (PyDict_CheckExact(container.ptr())) {
+      add_entries(container.ptr());
     } else if (PyList_CheckExact(container.ptr())) {
       for (const nb::handle item : container) walk(item);
     } else {
@@ -222,6 +262,7 @@ class Walker {
 
   // A tensor's values and address are run-time inputs. Only what a plan is built on goes into the digest.
   void add_tensor(nb::handle tensor) {
+    trail_.pass(*reinterpret_cast<void* const*>(&tensor.ptr()[1]), kTensorBytes);
     uint64_t address = 0;
     try {
       add_identity(tensor.attr(dtype_));
@@ -250,15 +291,22 @@ class Walker {
 
   Snapshot& snapshot_;
   nb::handle classify_;
+  TrailFollower trail_;
+  bool reads_classes_;
+  nb::handle label_;
   Digest digest_;
-  std::unordered_map<PyObject*, Rule> rules_;
-  std::pmr::unordered_set<PyObject*> anchored_{&snapshot_.pool};
+  std::deque<Rule> rules_;
+  AddressMap<Rule*> rule_of_type_;
+  AddressMap<bool> anchored_;
   uint64_t position_ = 0;
   int depth_ = 0;
   bool in_class_ = false;
   nb::object dtype_ = interned("dtype"), shape_ = interned("shape"), stride_ = interned("stride"),
              get_device_ = interned("get_device"), is_neg_ = interned("is_neg"),
              requires_grad_ = interned("requires_grad"), data_ptr_ = interned("data_ptr");
+  uint64_t forward_hooks_ = hash_of(interned("_forward_hooks").ptr());
+  uint64_t forward_pre_hooks_ = hash_of(interned("_forward_pre_hooks").ptr());
+  const PyTypeObject* overlay_type_ = reinterpret_cast<PyTypeObject*>(nb::type<Overlay>().ptr());
 };
 
 }  // namespace
@@ -273,17 +321,26 @@ void bind_snapshot(nb::module_& module) {
       .value("REFERENCE", Reading::kReference)
       .value("OBJECT", Reading::kObject)
       .value("CONTAINER", Reading::kContainer);
+  nb::class_<Trail>(module, "Trail").def(nb::init<>());
+  nb::class_<Overlay>(module, "Overlay")
+      .def(nb::init<nb::object>())
+      .def("__call__", [](const Overlay& self, const nb::args& args, const nb::kwargs& kwargs) {
+        return self.function(*args, **kwargs);
+      });
   nb::class_<Snapshot>(module, "Snapshot")
-      .def("__init__",
-           [](Snapshot* self, nb::handle root, nb::handle classify) {
-             new (self) Snapshot();
-             try {
-               const Walker walker(*self, root, classify);
-             } catch (...) {
-               self->~Snapshot();
-               throw;
-             }
-           })
+      .def(
+          "__init__",
+          [](Snapshot* self, nb::handle root, nb::handle classify, Trail* trail, bool reads_classes, nb::handle label) {
+            new (self) Snapshot();
+            try {
+              const Walker walker(*self, root, classify, trail, reads_classes, label);
+            } catch (...) {
+              self->~Snapshot();
+              throw;
+            }
+          },
+          nb::arg("root"), nb::arg("classify"), nb::arg("trail").none() = nb::none(), nb::arg("reads_classes") = true,
+          nb::arg("label").none() = nb::none())
       .def_ro("digest", &Snapshot::digest)
       .def_ro("tensors", &Snapshot::tensors)
       .def_ro("addresses", &Snapshot::addresses)
@@ -291,7 +348,8 @@ void bind_snapshot(nb::module_& module) {
       .def_ro("anchors", &Snapshot::anchors)
       .def_ro("opaque", &Snapshot::opaque)
       .def_ro("needs_grad", &Snapshot::needs_grad)
-      .def("shares", [](const Snapshot& self, nb::handle object) { return self.shared.contains(object.ptr()); });
+      .def_ro("has_hooks", &Snapshot::has_hooks)
+      .def("shares", [](const Snapshot& self, nb::handle object) { return self.shared.find(object.ptr()) != nullptr; });
 }
 
 }  // namespace headrace

@@ -1,6 +1,10 @@
 """What Headrace knows of its hosts' classes. It imports none of them."""
 
+import functools
 import itertools
+import os
+import sys
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,6 +14,11 @@ from headrace.errors import UsageError
 
 _DIFFUSERS_AUTOENCODERS = "diffusers.models.autoencoders."
 _PARALLEL_WRAPPERS = ("DistributedDataParallel", "DeepSpeedEngine")
+# Their modules depend on nothing but their attributes and arguments. The last four lend base classes and decorators.
+_LIBRARIES = (
+    *("torch", "diffusers", "peft", "headrace"),
+    *("accelerate", "huggingface_hub", "transformers.utils", "typing_extensions"),
+)
 
 
 def models_of(target: object) -> dict[str, torch.nn.Module]:
@@ -72,3 +81,19 @@ def entry_points(model: torch.nn.Module) -> tuple[str, ...]:
     """The methods through which hosts call the model. Pipelines call a VAE's `encode` and `decode` directly."""
     names = ("forward", "encode", "decode") if is_autoencoder(model) else ("forward",)
     return tuple(name for name in names if hasattr(type(model), name))
+
+
+def is_library_code(code: types.CodeType) -> bool:
+    """Of Python itself, the methods that it writes for a dataclass included, or of one of _LIBRARIES."""
+    return _is_library_file(code.co_filename) or code.co_qualname.startswith("__create_fn__.")
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_library_file(path: str) -> bool:
+    standard_name = path.removeprefix(os.path.dirname(functools.__file__) + os.sep).partition(os.sep)[0]
+    if path.startswith("<frozen ") or (
+        os.path.isabs(path) and standard_name.removesuffix(".py") in sys.stdlib_module_names
+    ):
+        return True
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LIBRARIES)
+    return path.startswith(tuple(file.removesuffix("__init__.py") for file in files if file))

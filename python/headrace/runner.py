@@ -131,9 +131,8 @@ class Runner:
             recorder.forbid_replay(tape if isinstance(tape, str) else "replay=False was asked for")
         try:
             with self._trace_lock:
-                result = self._trace(
-                    Tracer(programs, recorder, self._weight_bytes(state, programs.device)), function, args, kwargs
-                )
+                weight_bytes = self._weight_bytes(state, programs.device)
+                result = self._trace(Tracer(self._model, programs, recorder, weight_bytes), function, args, kwargs)
                 new_tape = recorder.finish(self._model, result, lambda: fingerprint.snapshot_call(method, args, kwargs))
         except CannotTraceError as error:
             self._reason_for_plain = str(error)

@@ -9,6 +9,7 @@ import inspect
 import logging
 import pathlib
 import re
+import sys
 import threading
 import types
 import typing
@@ -19,7 +20,7 @@ import numpy as np
 import torch
 from torch.nn.modules import module as torch_module
 
-from headrace._core import Reading, Snapshot
+from headrace._core import Reading, Snapshot, Trail
 
 # They change as the program runs, and no result depends on them.
 _IGNORED = (logging.Logger, type(threading.Lock()), type(threading.RLock()))
@@ -66,6 +67,10 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     pathlib.PurePath: ("parts",),
 }
 _FUNCTIONAL_NAMES = [name for name, value in vars(torch.nn.functional).items() if inspect.isroutine(value)]
+# Under this key each of peft's layers keeps its own name, which its forward pass never reads.
+_LABEL = sys.intern("target_name")
+
+_trails: weakref.WeakKeyDictionary[torch.nn.Module, Trail] = weakref.WeakKeyDictionary()
 
 
 def _is_pure_python(cls: type) -> bool:
@@ -109,7 +114,13 @@ def global_hooks() -> list[object]:
 def snapshot_model(model: torch.nn.Module) -> Snapshot:
     """The module tree, and the process-wide places where hosts patch all models at once."""
     functional = vars(torch.nn.functional)
-    return Snapshot((model, global_hooks(), [functional[name] for name in _FUNCTIONAL_NAMES]), _classify)
+    root = (model, global_hooks(), [functional[name] for name in _FUNCTIONAL_NAMES])
+    return Snapshot(root, _classify, _trails.setdefault(model, Trail()))
+
+
+def snapshot_block(block: torch.nn.Module) -> Snapshot:
+    """To compare it with another block at the same moment, so classes count by identity alone."""
+    return Snapshot(block, _classify, _trails.setdefault(block, Trail()), reads_classes=False, label=_LABEL)
 
 
 def snapshot_call(method: str, args: Sequence[object], kwargs: dict[str, object]) -> Snapshot:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import random
+import types
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -12,8 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from headrace import hosts
 from headrace._core import Snapshot
 from headrace.capture import fingerprint
+from headrace.capture.lazy import require
 from headrace.capture.tape import DropoutStep, Step, Tape, TorchStep, spec_of
 from headrace.capture.templates import NoTemplateError, make_template
 
@@ -29,16 +32,20 @@ def _generator_states(device: torch.device) -> list[bytes]:
     return [state.numpy().tobytes() for state in states]
 
 
-def _random_state(device: torch.device) -> tuple[object, ...]:
+def host_random_state() -> tuple[object, ...]:
     numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:], _generator_states(device)
+    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]
 
 
-def _unknown_hook(model: torch.nn.Module) -> str | None:
+def _random_state(device: torch.device) -> tuple[object, ...]:
+    return *host_random_state(), _generator_states(device)
+
+
+def _unknown_hook(model: torch.nn.Module, state: Snapshot) -> str | None:
     """The model's own hooks do not count: they run around the call, on real tensors."""
     hooks = fingerprint.global_hooks()
     # `modules` passes each one up through a generator for every level, which takes ten times as long.
-    seen, unvisited = {id(model), id(None)}, [model]
+    seen, unvisited = {id(model), id(None)}, [model] if state.has_hooks else []
     while unvisited:
         for module in unvisited.pop()._modules.values():
             if id(module) not in seen:
@@ -134,6 +141,20 @@ class Recorder:
             return made[1]
         return self._given.get(id(tensor))
 
+    def may_repeat_blocks(self) -> bool:
+        """As far as can be told before the call: see blocks.py."""
+        if self.obstacle or self.trains or self.exposed_addresses or fingerprint.global_hooks():
+            return False
+        anchors = (*self._model_state.anchors, *self._call.anchors)
+        return all(hosts.is_library_code(it) for it in anchors if type(it) is types.CodeType)
+
+    def weight_slots(self, tensors: list[torch.Tensor]) -> list[int]:
+        """Raises UnsupportedError unless they were all the model's as the call began."""
+        count = self.model_tensor_count
+        slots = [self._given.get(id(tensor), count) for tensor in tensors]
+        require(max(slots, default=-1) < count)
+        return slots
+
     def slot_of(self, tensor: torch.Tensor) -> int:
         slot = self.known_slot(tensor)
         if slot is None:
@@ -202,13 +223,14 @@ class Recorder:
 
     def finish(self, model: torch.nn.Module, result: object, snapshot_call: Callable[[], Snapshot]) -> Tape | None:
         """The tape, or None with the reason in `obstacle`."""
-        if hook := _unknown_hook(model):
+        model_state = fingerprint.snapshot_model(model) if self.obstacle is None else self._model_state
+        if hook := _unknown_hook(model, model_state):
             self.obstacle = f"the hook {hook} may have effects of its own"
         if _random_state(self._device) != self._random_state:
             self.obstacle = DRAWS_RANDOM_NUMBERS
         if self.obstacle is not None:
             return None
-        model_state, call = fingerprint.snapshot_model(model), snapshot_call()
+        call = snapshot_call()
         if _changed(self._model_state, model_state):
             self.forbid_replay("it changes the model's attributes")
         if _changed(self._call, call):

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,24 @@ from headrace.capture.recorder import ORDINARY_TYPES, Recorder
 from headrace.capture.tape import NativeStep, TrainingStep, ViewStep
 from headrace.gradients.program import Wish
 from headrace.programs import Programs
+
+
+class Mark(NamedTuple):
+    """How many of each a region had at some moment."""
+
+    values: int
+    inputs: int
+    numbers: int
+    placeholders: int
+
+
+class Span(NamedTuple):
+    """A run of the graph's nodes."""
+
+    values: range
+    inputs: list[int]
+    """For each input among them, the place of its tensor in a block's snapshot."""
+    numbers: list[float]
 
 
 class Region:
@@ -94,6 +112,41 @@ class Region:
         placeholder = make_placeholder(lazy, self._programs.device, self)
         self._placeholders.append(weakref.ref(placeholder))
         return placeholder
+
+    def lazy_so_far(self, tensor: torch.Tensor) -> Lazy:
+        """Of a tensor that is in the graph already."""
+        lazy = tensor._lazy if type(tensor) is Placeholder else self._inputs.get(id(tensor))
+        if lazy is None or lazy.graph is not self.graph:
+            raise UnsupportedError
+        return lazy
+
+    def reads_any(self, tensors: list[torch.Tensor]) -> bool:
+        return not self._inputs.keys().isdisjoint(map(id, tensors))
+
+    def mark(self) -> Mark:
+        return Mark(self.graph.size(), len(self._input_slots), len(self._numbers), len(self._placeholders))
+
+    def placeholders_since(self, mark: Mark) -> list[Placeholder]:
+        return [it for reference in self._placeholders[mark.placeholders :] if (it := reference()) is not None]
+
+    def span_since(self, mark: Mark, weights: list[torch.Tensor]) -> Span:
+        """Its inputs must all be among `weights`, and be read from their start."""
+        places = {id(weight): place for place, weight in enumerate(weights)}
+        inputs = [places.get(id(tensor), -1) for tensor in self._input_tensors[mark.inputs :]]
+        require(-1 not in inputs and max(self._input_offsets_bytes, default=-1) < mark.inputs)
+        return Span(range(mark.values, self.graph.size()), inputs, self._numbers[mark.numbers :])
+
+    def repeat(
+        self, span: Span, old_sources: list[int], new_sources: list[int], block: _core.Snapshot, slots: list[int]
+    ) -> int:
+        """Adds the nodes again, on other operands and another block's weights. Returns how much further on they are."""
+        shift = self.graph.size() - span.values.start
+        self.graph.repeat(span.values.start, span.values.stop, old_sources, new_sources)
+        self._numbers += span.numbers
+        self._input_slots += map(slots.__getitem__, span.inputs)
+        self._input_tensors += map(block.tensors.__getitem__, span.inputs)
+        self._input_addresses += map(block.addresses.__getitem__, span.inputs)
+        return shift
 
     def _pending(self) -> list[Placeholder]:
         return [it for reference in self._placeholders if (it := reference()) is not None and "_lazy" in vars(it)]

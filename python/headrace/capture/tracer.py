@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils._device import DeviceContext
 
 from headrace import _core, waiting
 from headrace.capture import autograd, functions, rebinding
+from headrace.capture.blocks import Blocks
 from headrace.capture.lazy import Dims, Lazy, Note, UnsupportedError, engine_dtype, require
 from headrace.capture.placeholder import Placeholder, Proxy, real_tensor, without_proxies
 from headrace.capture.recorder import Recorder
@@ -67,7 +68,7 @@ def _leave_modes_above(depth: int) -> None:
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self, programs: Programs, recorder: Recorder, weight_bytes: int) -> None:
+    def __init__(self, model: torch.nn.Module, programs: Programs, recorder: Recorder, weight_bytes: int) -> None:
         super().__init__()
         self.device = programs.device
         self._recorder = recorder
@@ -78,6 +79,7 @@ class Tracer(TorchFunctionMode):
         self._streams = Streams(self.device) if self.device.type == "cuda" else None
         self._must_flush = False
         self._failure: BaseException | None = None
+        self._blocks = Blocks(model, recorder, Tracer.trace.__code__)
 
     def trace(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # Ctrl-C can strike between any two statements, so whatever the first clause does, the second can undo.
@@ -85,7 +87,7 @@ class Tracer(TorchFunctionMode):
         try:
             _thread.recorder = self._recorder
             torch._C._push_on_torch_function_stack(self)
-            with autograd.watching() if self._recorder.trains else contextlib.nullcontext():
+            with autograd.watching() if self._recorder.trains else self._blocks.intercepted(self._hold_region):
                 result = function(*args, **kwargs)
             _leave_modes_above(depth)
             with self._lock:
@@ -121,6 +123,8 @@ class Tracer(TorchFunctionMode):
             # Whoever asks for a history may hang hooks on it, which a replay would miss.
             if not is_placeholder and (tensor.is_leaf or not self._recorder.trains):
                 return func(tensor)
+        if self._blocks.is_recording:
+            self._blocks.check_callers()
         try:
             if self._streams is not None and self._streams.is_elsewhere():
                 self._recorder.forbid_replay("it uses a second CUDA stream")
@@ -237,6 +241,14 @@ class Tracer(TorchFunctionMode):
         if type(result) is tuple:
             return tuple(map(self._placeholders_for, result))
         return self._region.placeholder(result) if type(result) is Lazy else result
+
+    @contextlib.contextmanager
+    def _hold_region(self) -> Iterator[Region]:
+        """For adding nodes other than by a rule. Raises UnsupportedError unless a function would come straight here."""
+        require(torch._C._is_torch_function_mode_enabled() and torch.overrides._get_current_function_mode() is self)
+        with self._lock, torch._C.DisableTorchFunction():
+            require(self._region.is_open and not (self._streams and self._streams.is_elsewhere()))
+            yield self._region
 
     def _open_region(self) -> None:
         self._region = self._new_region()

@@ -6,7 +6,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings.h"
+#include "call.h"
 
 namespace headrace {
 namespace {
@@ -37,6 +37,25 @@ std::vector<bool> holds(const Tenant& tenant, const std::vector<uintptr_t>& addr
   return held;
 }
 
+Blocks blocks_at(const Tenant& tenant, const Addresses& addresses) {
+  std::set<std::shared_ptr<Block>> blocks;
+  for (const void* address : to_pointers(addresses)) blocks.insert(tenant.budget->find(address));
+  blocks.erase(nullptr);
+  return {blocks.begin(), blocks.end()};
+}
+
+int64_t room_beside(const Tenant& tenant, const Addresses& addresses) {
+  int64_t bytes = tenant.budget->room_bytes(0);
+  for (const auto& block : blocks_at(tenant, addresses)) bytes -= block->bytes;
+  return bytes;
+}
+
+void make_room_for(const Tenant& tenant, const Addresses& addresses) {
+  const Needs needs{.resident = blocks_at(tenant, addresses)};
+  tenant.budget->make_room(tenant, needs, tenant.budget->room_bytes(0));
+  tenant.budget->note_use(needs.resident);
+}
+
 }  // namespace
 
 void bind_budget(nb::module_& module) {
@@ -56,6 +75,8 @@ void bind_budget(nb::module_& module) {
       .def("holds", holds, nb::arg(), nb::arg("only_own") = false, WithoutGil())
       .def("set_fixed_bytes", [](Tenant& self, int64_t bytes) { self.fixed_bytes = bytes; })
       .def("add_waiting_bytes", [](Tenant& self, int64_t bytes) { self.waiting_bytes += bytes; })
+      .def("room_beside", room_beside, WithoutGil())
+      .def("make_room_for", make_room_for, WithoutGil())
       .def("set_runs_between_others", [](Tenant& self, bool value) { self.runs_between_others = value; })
       .def(
           "allocate", [](const Tenant& self, int64_t bytes) { return self.budget->allocate(self, bytes); },

@@ -130,7 +130,10 @@ class Programs:
         return self._find(graph.key(), lambda: Program(self, graph, outputs, guarded))
 
     def get_for_training(self, graph: _core.Graph, outputs: Sequence[TensorSpec], wish: Wish) -> TrainingProgram:
-        return self._find((graph.key(), wish), lambda: TrainingProgram(graph, outputs, wish, self.device, self.report))
+        return self._find(
+            (graph.key(), wish),
+            lambda: TrainingProgram(graph, outputs, wish, self.device, self.policy.tenancy, self.report),
+        )
 
     def _find(self, key: object, make: Callable[[], _Kind]) -> _Kind:
         with self._lock:

@@ -211,10 +211,10 @@ def test_freezing_a_layer_takes_effect_at_once(device):
 def test_working_memory_goes_with_the_backward_pass_or_the_result(device, monkeypatch):
     leases, lease = [], program.TrainingProgram.lease
 
-    def watched(self):
-        schedule, memory = lease(self)
-        leases.append(weakref.ref(memory))
-        return schedule, memory
+    def watched(self, inputs):
+        schedule, taken = lease(self, inputs)
+        leases.append(weakref.ref(taken.memory))
+        return schedule, taken
 
     monkeypatch.setattr(program.TrainingProgram, "lease", watched)
     model = headrace.accelerate(layers(chain, device))

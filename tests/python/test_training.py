@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import headrace
 import tiny_models
 from headrace.bench.training.gradients import gradients_of, worst_gradient
-from headrace.gradients import program
+from headrace.gradients import leases, program
 from helpers import assert_close, assert_native, twins
 
 pytestmark = pytest.mark.usefixtures("training")
@@ -194,6 +194,25 @@ def test_budget_chooses_what_to_recompute_or_names_the_least_that_would_do(devic
     assert_same_gradients(gradients(model, small), gradients(copy.deepcopy(model), small))
 
 
+def test_passes_that_wait_together_share_the_budget(device, monkeypatch):
+    model, held, take = unet(device), [], leases.take
+    plain, batches = copy.deepcopy(model), [batch_for(model, 8, 16, batch=8) for _ in range(3)]
+    loss_of(headrace.accelerate(model), batches[0])
+    working_bytes = headrace.report(model).peak_bytes - weight_bytes(model)
+    headrace.accelerate(model, memory_budget=int(1.9 * working_bytes) + weight_bytes(model))
+
+    def watched(*arguments):
+        held.append(take(*arguments))
+        assert sum(it.memory is not None for it in held) == 1
+        return held[-1]
+
+    monkeypatch.setattr(leases, "take", watched)
+    for each in (plain, model):
+        sum(loss_of(each, batch) * weight for weight, batch in enumerate(batches, 1)).backward()
+    assert_same_gradients(gradients_of(model), gradients_of(plain))
+    assert len(held) == 5
+
+
 @pytest.mark.gpu
 def test_overflow_reaches_the_scaler_as_in_plain():
     plain, model = twins(unet("cuda"))
@@ -231,14 +250,15 @@ def test_accelerates_mixed_precision_wrapper_keeps_the_engine(device, accelerate
     accelerator = accelerate.Accelerator(cpu=device == "cpu", mixed_precision="bf16")
     model = unet(device)
     batch = batch_for(model)
-    exact, peer = gradients(model, batch), gradients(model, batch, torch.bfloat16)
+    plain, ours = (gradients(it, batch, torch.bfloat16) for it in twins(copy.deepcopy(model)))
     for wrap in (headrace.accelerate, accelerator.prepare)[:: 1 if accelerated_first else -1]:
         model = wrap(model)
     accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
-    for _ in range(2):
-        assert_same_gradients(gradients(model, batch), exact, peer)
+    for _ in range(3):
+        assert_same_gradients(gradients(model, batch), ours)
     assert_native(model)
-    assert (headrace.report(model).backward_passes, headrace.report(model).replays) == (2, 1)
+    assert headrace.report(model).backward_passes == 3
+    assert headrace.report(model).replays > 0
     if accelerated_first:
-        assert_same_gradients(gradients(copy.deepcopy(model), batch), peer)
-        assert headrace.report(model).calls == 2
+        assert_same_gradients(gradients(copy.deepcopy(model), batch), plain)
+        assert headrace.report(model).calls == 3

@@ -13,6 +13,7 @@ from headrace.capture.placeholder import Placeholder, Proxy, become_real, make_p
 from headrace.capture.rebinding import Rebindings
 from headrace.capture.recorder import ORDINARY_TYPES, Recorder
 from headrace.capture.tape import NativeStep, TrainingStep, ViewStep
+from headrace.gradients import leases
 from headrace.gradients.program import Wish
 from headrace.programs import Programs
 
@@ -223,9 +224,7 @@ class Region:
         self._recorder.steps.append(step)
 
     def _wish(self) -> Wish:
-        tenancy = self._programs.policy.tenancy
-        budget_bytes = tenancy.budget.limit_bytes if tenancy else None
-        limit_bytes = None if budget_bytes is None else budget_bytes - self._weight_bytes
+        limit_bytes = leases.largest_bytes(self._programs.policy.tenancy, self._programs.device, self._input_addresses)
         source_bytes = sum(tensor.nbytes for tensor in self._sources.values())
         return Wish(tuple(self._sources), source_bytes, self._recorder.saves_memory, limit_bytes)
 

@@ -7,6 +7,7 @@ import torch
 
 from headrace import devices
 from headrace.errors import UsageError
+from headrace.gradients import leases
 from headrace.gradients.program import Phase, TrainingProgram
 from headrace.gradients.timeline import TIMELINE
 
@@ -23,6 +24,7 @@ def run_forward(
     """Returns the region's outputs. Those that need a gradient have a history."""
     run = _Pass(program, tensors, offsets_bytes, numbers)
     outputs = run.forward()
+    run.lease.is_waiting = True
     report, schedule = program.report, run.schedule
     report.peak_bytes = max(report.peak_bytes, schedule.lease_bytes + weight_bytes)
     report.recomputed_stretches = max(report.recomputed_stretches, schedule.step.stretches() - 1)
@@ -57,14 +59,13 @@ class _Pass:
         offsets_bytes: dict[int, int],
         numbers: Sequence[float],
     ) -> None:
-        self.schedule, lease = program.lease()
+        self._starts = [tensor.data_ptr() for tensor in tensors]
+        self.schedule, self.lease = program.lease(self._starts)
         self._program = program
-        self._lease: torch.Tensor | None = lease
         # A twin shares the memory and the count of writes, and lets capture see that the model kept nothing.
         self._tensors = [it if type(it) is torch.nn.Parameter else it.detach() for it in tensors]
         self._versions = [*map(_version_of, tensors)]
         self._offsets_bytes = offsets_bytes
-        self._starts = [tensor.data_ptr() for tensor in tensors]
         self._numbers = numbers
         self._seeds: dict[int, torch.Tensor] = {}
         self._given_seeds: list[int] = []
@@ -108,10 +109,12 @@ class _Pass:
                 "retain_graph=True to the first backward."
             )
         # A backward pass overwrites what the forward pass saved, so another has to start from the inputs.
-        is_repeat = self._task is not None
+        is_repeat = not self.lease.resume() or self._task is not None
         self._follow_inputs(range(len(self._tensors)) if is_repeat else self.schedule.inputs_read_later)
         if is_repeat:
-            self._lease = self._program.allocate(self.schedule.lease_bytes) if self._lease is None else self._lease
+            if self.lease.memory is None:
+                program = self._program
+                self.lease = leases.take(self.schedule.lease_bytes, program.tenancy, program.device, self._starts)
             self.forward()
         self._task = task
 
@@ -143,14 +146,15 @@ class _Pass:
             else:
                 self._seeds[seed] = _as_laid_out(gradient, strides)
                 self._given_seeds.append(seed)
-        bucket = program.allocate(phase.bucket_bytes)
+        bucket = leases.allocate(phase.bucket_bytes, program.device)
         start = bucket.data_ptr()
         with TIMELINE.inside(program.device):
             self._launch(phase.number, [start + offset for offset in phase.offsets_bytes])
         return bucket
 
     def _launch(self, number: int, outputs: Sequence[int]) -> None:
-        assert self._lease is not None
+        memory = self.lease.memory
+        assert memory is not None
         program, step = self._program, self.schedule.step
         inputs = self._starts + [0] * len(self.schedule.seed_outputs)
         for index, offset_bytes in self._offsets_bytes.items():
@@ -158,13 +162,13 @@ class _Pass:
         for seed, tensor in self._seeds.items():
             inputs[len(self._starts) + seed] = tensor.data_ptr()
         replays = step.replays()
-        step.run(number, self._lease.data_ptr(), inputs, outputs, self._numbers, devices.current_stream(program.device))
+        step.run(number, memory.data_ptr(), inputs, outputs, self._numbers, devices.current_stream(program.device))
         self._next_phase = number + 1
         program.report.graph_launches += step.replays() - replays
         program.report.kernels.update(self.schedule.kernels[number])
 
     def _end(self) -> None:
-        self._lease, self._seeds = None, {}
+        self.lease.memory, self._seeds = None, {}
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             self._tensors = []
         self._program.report.backward_passes += 1

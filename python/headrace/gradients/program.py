@@ -8,14 +8,15 @@ from dataclasses import dataclass, field
 import torch
 
 from headrace import _core, devices
+from headrace.budget import Tenancy
 from headrace.capture.lazy import TORCH_DTYPES, TensorSpec
+from headrace.gradients import leases
 from headrace.reporting import Report
 from headrace.sizes import format_bytes
 
 # Each bucket is an autograd node. More of them let DistributedDataParallel start sending sooner.
 BUCKET_COUNT = 12
 LEAST_BUCKET_BYTES = 32 << 20
-_ALIGNMENT_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Phase:
         self.targets.append(target)
         self.views.append((dtype, shape, strides, self.bucket_bytes // dtype.itemsize))
         self.offsets_bytes.append(self.bucket_bytes)
-        self.bucket_bytes += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES
+        self.bucket_bytes += -(-math.prod(shape) * dtype.itemsize // leases.ALIGNMENT_BYTES) * leases.ALIGNMENT_BYTES
 
 
 class Schedule:
@@ -81,11 +82,18 @@ class Schedule:
 
 class TrainingProgram:
     def __init__(
-        self, graph: _core.Graph, outputs: Sequence[TensorSpec], wish: Wish, device: torch.device, report: Report
+        self,
+        graph: _core.Graph,
+        outputs: Sequence[TensorSpec],
+        wish: Wish,
+        device: torch.device,
+        tenancy: Tenancy | None,
+        report: Report,
     ) -> None:
         self.counted_kernels = 0
         self.outputs = outputs
         self.device = device
+        self.tenancy = tenancy
         self.report = report
         self.input_specs: list[TensorSpec] = []
         self._graph = graph
@@ -99,25 +107,20 @@ class TrainingProgram:
     def release(self) -> None:
         self._schedule.step.release()
 
-    def lease(self) -> tuple[Schedule, torch.Tensor]:
-        """Working memory for one pass. It is PyTorch's, so the optimizer can have it once the backward pass ends."""
+    def lease(self, inputs: Sequence[int]) -> tuple[Schedule, leases.Lease]:
+        """On a full GPU, plans again with more recomputation."""
         try:
-            return self._schedule, self.allocate(self._schedule.lease_bytes)
+            return self._schedule, leases.take(self._schedule.lease_bytes, self.tenancy, self.device, inputs)
         except torch.OutOfMemoryError:
+            if self.device.type != "cuda":
+                raise
             torch.cuda.empty_cache()
         gradient_bytes = sum(phase.bucket_bytes for phase in self._schedule.phases)
         free_bytes = devices.open_device(self.device).free_bytes()
         room_bytes = min(free_bytes * 15 // 16 - gradient_bytes, self._schedule.lease_bytes)
         self._schedule = self._fit(room_bytes, "beside the gradients the GPU has", "Free some memory")
         self.report.plans += 1
-        return self._schedule, self.allocate(self._schedule.lease_bytes)
-
-    def allocate(self, size_bytes: int) -> torch.Tensor:
-        # The CPU's allocator aligns to less than the plan's buffers are.
-        if self.device.type != "cpu":
-            return torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
-        block = torch.empty(size_bytes + _ALIGNMENT_BYTES, dtype=torch.uint8, device=self.device)
-        return block[-block.data_ptr() % _ALIGNMENT_BYTES :]
+        return self._schedule, leases.take(self._schedule.lease_bytes, self.tenancy, self.device, inputs)
 
     def _fit(self, limit_bytes: int | None, what_has_room: str, remedy: str) -> Schedule:
         schedule = Schedule(self._graph, self.device, self._wish, limit_bytes)

@@ -137,7 +137,7 @@ TEST_F(Gradients, NarrowedWeightsArePackedOrCastTogetherWhereThereAreKernels) {
   EXPECT_THAT(ops(), Not(Contains("grouped_cast")));
   give_every_op_a_kernel();
   EXPECT_THAT(ops(), IsSupersetOf({"pack_weight", "pack_weight", "grouped_cast"}));
-  EXPECT_EQ(std::ranges::count(ops(), "elementwise"), 1);
+  EXPECT_THAT(ops(), Not(Contains("elementwise")));
 }
 
 }  // namespace

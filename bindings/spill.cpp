@@ -130,6 +130,7 @@ void bind_spill(nb::module_& module) {
   module.def("spill_reset_peaks", call_if_in_use<&Allocator::reset_peaks>);
   module.def("spill_reset_totals", call_if_in_use<&Allocator::reset_totals>);
   module.def("spill_memory_fraction", [](int index) { return spill::allocator_of(index).memory_fraction(); });
+  module.def("spill_open_driver", [](int index) { spill::allocator_of(index); });
   module.def("spill_rebalance", rebalance);
   module.def("spill_move_out", [](int device_index, int64_t free_bytes) {
     Allocator* const allocator = spill::find_allocator(device_index);

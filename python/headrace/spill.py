@@ -83,8 +83,15 @@ def _install() -> None:
     import torch
 
     _is_awaiting_torch = False
-    if not torch.version.cuda:
-        _warn(f"spilling is off, because it needs a CUDA build of PyTorch and this is {torch.__version__}")
+    if torch.version.hip:
+        # Whether a release can spill shows only in a trial, and an allocator cannot be taken back.
+        try:
+            _core.spill_open_driver(0)
+        except DeviceError as error:
+            _warn(f"spilling is off. {str(error).rstrip('.')}")
+            return
+    elif not torch.version.cuda:
+        _warn(f"spilling is off, because it needs a CUDA or ROCm build of PyTorch and this is {torch.__version__}")
         return
     native: Any = torch._C
     callbacks = _core.spill_callbacks()
@@ -100,7 +107,7 @@ def _install() -> None:
         ) from None
     _is_installed = True
     _replace_statistics(native)
-    if not _core.spill_support_cudnn_benchmark():
+    if not (_core.spill_support_cudnn_benchmark() or torch.version.hip):
         _warn(f"with PyTorch {torch.__version__}, spilling needs torch.backends.cudnn.benchmark = False")
     after_import("torch._inductor.config", _avoid_graph_trees)
 

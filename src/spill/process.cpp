@@ -1,5 +1,6 @@
 #include "spill/process.h"
 
+#include <dlfcn.h>
 #include <fmt/core.h>
 
 #include <array>
@@ -9,6 +10,7 @@
 
 #include "core/available_memory.h"
 #include "spill/cuda_driver.h"
+#include "spill/hip_driver.h"
 
 namespace headrace::spill {
 namespace {
@@ -39,6 +41,11 @@ void announce_spill(int device_index) {
              stderr);
 }
 
+std::unique_ptr<Driver> open_driver(int device_index) {
+  void* const rocm_torch = dlopen("libtorch_hip.so", RTLD_NOW | RTLD_NOLOAD);
+  return rocm_torch != nullptr ? open_hip_driver(rocm_torch, device_index) : open_cuda_driver(device_index);
+}
+
 }  // namespace
 
 HostBudget& host_budget() { return process().host; }
@@ -51,7 +58,7 @@ Allocator& allocator_of(int device_index) {
     Listeners listeners = process().listeners;
     listeners.on_spill = [device_index] { announce_spill(device_index); };
     listeners.on_card_full = [device_index](int64_t bytes) { process().relief(device_index, bytes); };
-    allocator = new Allocator(device_index, *open_cuda_driver(device_index).release(), host_budget(), listeners);
+    allocator = new Allocator(device_index, *open_driver(device_index).release(), host_budget(), listeners);
   }
   return *allocator;
 }

@@ -25,7 +25,8 @@ struct SourceLocation {  // c10::SourceLocation
 
 // Also searches the libraries that this one depends on.
 void* find_symbol(const char* name) {
-  static void* const library = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+  static void* const cuda = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
+  static void* const library = cuda != nullptr ? cuda : dlopen("libtorch_hip.so", RTLD_NOW | RTLD_NOLOAD);
   return library != nullptr ? dlsym(library, name) : nullptr;
 }
 

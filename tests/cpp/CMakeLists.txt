@@ -19,7 +19,14 @@ endfunction()
 add_test_program(headrace_engine_tests engine)
 add_test_program(headrace_op_tests ops)
 
-add_executable(headrace_spill_tests spill/allocator_test.cpp spill/fake_driver.cpp)
+add_executable(headrace_spill_tests spill/allocator_test.cpp spill/fake_driver.cpp spill/fake_hip.cpp
+  spill/hip_driver_test.cpp)
+# The HIP driver finds the fake's functions in the program itself. Triton, which PyTorch brings, has HIP's headers.
+set_target_properties(headrace_spill_tests PROPERTIES ENABLE_EXPORTS ON)
+execute_process(COMMAND ${Python_EXECUTABLE} -c "import sysconfig; print(sysconfig.get_path('platlib'), end='')"
+  OUTPUT_VARIABLE python_packages ERROR_QUIET)
+target_include_directories(headrace_spill_tests SYSTEM PRIVATE ${python_packages}/triton/backends/amd/include)
+target_compile_definitions(headrace_spill_tests PRIVATE __HIP_PLATFORM_AMD__)
 target_compile_options(headrace_spill_tests PRIVATE -O0)
 target_link_libraries(headrace_spill_tests PRIVATE headrace_spill GTest::gmock GTest::gtest_main)
 add_test(NAME headrace_spill_tests COMMAND headrace_spill_tests)

@@ -13,6 +13,7 @@ from headrace.reporting import Report
 class Settings(NamedTuple):
     memory_budget: str
     replay: bool
+    device: str = "auto"
 
 
 class _Entry(NamedTuple):
@@ -31,6 +32,7 @@ def engine_for(owner: object, module: torch.nn.Module, settings: Settings, is_va
             module,
             memory_budget=settings.memory_budget or None,
             replay=settings.replay,
+            uses_vulkan=settings.device == "vulkan",
             guards_overflow=is_vae,
             cancel_check=comfy.model_management.throw_exception_if_processing_interrupted,
         )

@@ -20,6 +20,10 @@ _SETTINGS = {
         "BOOLEAN",
         {"default": True, "tooltip": "Turn off for patches that keep their settings in global variables."},
     ),
+    "device": (
+        ["auto", "vulkan"],
+        {"default": "auto", "tooltip": "auto: where ComfyUI has the model, through Vulkan if that is AMD or Intel."},
+    ),
 }
 
 
@@ -33,9 +37,13 @@ class HeadraceModel:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {"required": {"model": ("MODEL",)}, "optional": _SETTINGS}
 
-    def accelerate(self, memory_budget: str = "", replay: bool = True, **inputs: Any) -> tuple[Any]:
+    def accelerate(
+        self, memory_budget: str = "", replay: bool = True, device: str = "auto", **inputs: Any
+    ) -> tuple[Any]:
         patcher = inputs["model"]
-        return (patcher if PROBLEM else model.accelerated(patcher, engines.Settings(memory_budget.strip(), replay)),)
+        if PROBLEM:
+            return (patcher,)
+        return (model.accelerated(patcher, engines.Settings(memory_budget.strip(), replay, device)),)
 
 
 class HeadraceVAE:
@@ -48,9 +56,13 @@ class HeadraceVAE:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {"required": {"vae": ("VAE",)}, "optional": _SETTINGS}
 
-    def accelerate(self, memory_budget: str = "", replay: bool = True, **inputs: Any) -> tuple[Any]:
+    def accelerate(
+        self, memory_budget: str = "", replay: bool = True, device: str = "auto", **inputs: Any
+    ) -> tuple[Any]:
         plain = inputs["vae"]
-        return (plain if PROBLEM else vae.accelerated(plain, engines.Settings(memory_budget.strip(), replay)),)
+        if PROBLEM:
+            return (plain,)
+        return (vae.accelerated(plain, engines.Settings(memory_budget.strip(), replay, device)),)
 
 
 class HeadraceReport:

@@ -32,6 +32,16 @@ def rehearsing() -> Iterator[None]:
         _thread.is_rehearsing = False
 
 
+@contextlib.contextmanager
+def profiling(repeats: int) -> Iterator[list[tuple[str, str, float]]]:
+    """Gathers the kernel, operands and seconds of each step that this thread's calls run, each timed alone."""
+    _thread.profile = repeats, []
+    try:
+        yield _thread.profile[1]
+    finally:
+        _thread.profile = None
+
+
 @dataclass(frozen=True)
 class _Built:
     executable: _core.Executable
@@ -119,6 +129,9 @@ class Plan:
         return True
 
     def _launch(self, built: _Built, arguments: _Arguments) -> None:
+        if profile := getattr(_thread, "profile", None):
+            repeats, steps = profile
+            steps += built.executable.profile(*arguments, repeats)
         replays = built.executable.replays()
         built.executable.run(*arguments)
         self._report.graph_launches += built.executable.replays() - replays

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from headrace import _core
-from headrace.budget import Budget
+from headrace import _core, devices
+from headrace.budget import WHAT_IS_FREE, Budget, Tenancy
 from headrace.capture.rules import SECOND_RULES
 from headrace.capture.rules.composites import as_rule
 from headrace.capture.tracer import forbid_replay
@@ -27,17 +27,24 @@ class Engine:
         *,
         memory_budget: int | str | None = None,
         replay: bool = True,
+        uses_vulkan: bool = False,
         guards_overflow: bool = False,
         cancel_check: Callable[[], object] = lambda: None,
     ) -> None:
         """The first two settings are `accelerate`'s.
 
         Args:
+            uses_vulkan: Run on the best Vulkan device, wherever the tensors are.
             guards_overflow: Work whose float16 result is not finite is done again in float32, as for a VAE.
             cancel_check: Called before each call, and every 50 ms of work on the CPU. It raises to cancel.
         """
-        tenancy = None if memory_budget is None else Budget(parse_bytes(memory_budget)).admit([model], None)[model]
-        self._runner = Runner(model, Policy(tenancy, guards_overflow), replay, Report())
+        vulkan = devices.require_device("vulkan") if uses_vulkan else None
+        budget = WHAT_IS_FREE if memory_budget is None else Budget(parse_bytes(memory_budget))
+        if uses_vulkan or torch.version.hip or torch.xpu.is_available():
+            tenancy: Tenancy | None = Tenancy(budget, model)
+        else:
+            tenancy = None if memory_budget is None else budget.admit([model], None)[model]
+        self._runner = Runner(model, Policy(tenancy, guards_overflow, vulkan), replay, Report())
         self._cancel_check = cancel_check
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -165,6 +165,7 @@ def test_a_crashed_row_is_reported_and_the_others_still_run(monkeypatch, tmp_pat
     monkeypatch.setattr(spilling, "ROWS", ())
     monkeypatch.setattr("headrace.bench.speech.rows.ROWS", ())
     monkeypatch.setattr(changes, "ROWS", ())
+    monkeypatch.setattr("headrace.bench.vulkan.ROWS", ())
     monkeypatch.setattr("headrace.bench.attention.ROWS", ())
     monkeypatch.setattr("headrace.bench.training.rows.ROWS", ())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

@@ -243,7 +243,7 @@ def test_a_name_is_downloaded_once_and_then_read_from_the_cache(tmp_path, monkey
         ({}, {"language": "zz"}, 'language "zz"'),
         ({}, {"speaker": "bo"}, "has one speaker"),
         ({"num_speakers": 2}, {"speaker": 2}, "number from 0 to 1"),
-        ({}, {"device": "vulkan"}, "vulkan"),
+        ({}, {"device": "metal"}, "metal"),
     ],
 )
 def test_a_voice_that_cannot_be_used_says_why(tmp_path, settings, options, cause):

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from headrace import Error
-from headrace.cli import bench, demo, image, run, speak, video
+from headrace.cli import bench, demo, doctor, image, run, speak, video
 
-_COMMANDS = {"image": image, "video": video, "speak": speak, "demo": demo, "bench": bench, "run": run}
+_COMMANDS = {"image": image, "video": video, "speak": speak, "demo": demo, "bench": bench, "doctor": doctor, "run": run}
 _INTERRUPTED = 130
 
 

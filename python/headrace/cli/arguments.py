@@ -52,8 +52,8 @@ def prompt(text: str) -> str:
 
 
 def device(text: str) -> str:
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", text):
-        raise ArgumentTypeError(f"{text!r} is not a device; use cpu, cuda or cuda:N")
+    if not re.fullmatch(r"cpu|(cuda|vulkan)(:(0|[1-9][0-9]?))?", text):
+        raise ArgumentTypeError(f"{text!r} is not a device; use cpu, cuda[:N] or vulkan[:N]")
     return text
 
 
@@ -97,4 +97,8 @@ def add_sampling_options(parser: ArgumentParser) -> None:
     add("--steps", type=whole_number(1, 999), help="denoising steps (default: the model's)")
     add("--guidance", type=guidance, help="guidance scale (default: the model's)")
     add("--seed", type=whole_number(0, 2**64 - 1), default=0, help="default: 0")
-    add("--device", type=device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    add_device_option(parser)
+
+
+def add_device_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--device", type=device, help="cpu, cuda[:N] or vulkan[:N] (default: a GPU if there is one)")

@@ -1,11 +1,13 @@
 """The table that `headrace demo` prints."""
 
-from collections.abc import Sequence
+import contextlib
+import copy
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from headrace.api import accelerate, plain, report, restore
+from headrace.api import plain, report, restore, vulkan_device_of
 from headrace.cli.output import print_table
 from headrace.cli.painter import Painter
 from headrace.errors import OutOfMemoryError
@@ -31,12 +33,22 @@ def _row(label: str, result: torch.Tensor, reference: torch.Tensor, sides: Seque
     ]
 
 
+@contextlib.contextmanager
+def _plain(painter: Painter) -> Iterator[Painter]:
+    """Beside Vulkan, PyTorch has only the CPU, where float16 is many times slower than float32."""
+    twin = copy.copy(painter)
+    if painter.engine.type == "vulkan":
+        twin.pipe = copy.deepcopy(painter.pipe).to(torch.float32)
+    with plain(twin.pipe):
+        yield twin
+
+
 def _compare(painter: Painter, size: tuple[int, int] | None, label: str) -> tuple[torch.Tensor, list[str]]:
     """Draws once each way, with no warm-up. Headrace goes first, so it pays for what both share."""
-    with PeakMemory(painter.device) as memory:
+    with PeakMemory(painter.device, vulkan=vulkan_device_of(painter.pipe)) as memory:
         picture, seconds = timed(lambda: painter.paint(size, f"{label}, Headrace"), painter.device)
-    with plain(painter.pipe), PeakMemory(painter.device, arena=False) as plain_memory:
-        reference, plain_seconds = timed(lambda: painter.paint(size, f"{label}, plain"), painter.device)
+    with _plain(painter) as twin, PeakMemory(painter.device, arena=False) as plain_memory:
+        reference, plain_seconds = timed(lambda: twin.paint(size, f"{label}, plain"), painter.device)
     return picture, _row(label, picture, reference, [(plain_seconds, plain_memory.bytes), (seconds, memory.bytes)])
 
 
@@ -52,14 +64,16 @@ def _change_weights(painter: Painter) -> None:
 def _decode_in_quarter(painter: Painter, width: int, height: int) -> list[str]:
     """Decodes seeded latents under a budget of a quarter of what plain takes. Leaves only the VAE accelerated."""
     vae, device = restore(painter.pipe).vae, painter.device
+    if device.type == "cpu":
+        vae.float()
     sides = [max(side, _LEAST_DECODED_SIDE) // painter.pipe.vae_scale_factor for side in (height, width)]
     latents = torch.randn(1, vae.config.latent_channels, *sides, generator=torch.Generator().manual_seed(0))
     latents = latents.to(device, vae.dtype)
     with PeakMemory(device, arena=False) as memory:
         reference, plain_seconds = timed(lambda: vae.decode(latents).sample, device)
     # Only on a GPU does a budget include the weights.
-    weight_bytes = sum(weight.nbytes for weight in vae.parameters()) if device.type == "cuda" else 0
-    accelerate(vae, memory_budget=max(memory.bytes // 4, 1) + weight_bytes)
+    weight_bytes = sum(weight.nbytes for weight in vae.parameters()) if painter.engine.type != "cpu" else 0
+    painter.accelerate(vae, memory_budget=max(memory.bytes // 4, 1) + weight_bytes)
     picture, seconds = timed(lambda: vae.decode(latents).sample, device)
     measured = [(plain_seconds, memory.bytes), (seconds, report(vae).peak_bytes - weight_bytes)]
     return _row("decode in 1/4 memory", picture, reference, measured)

@@ -9,10 +9,11 @@ import torch
 import headrace
 from headrace import Error
 from headrace.cli import models
+from headrace.cli.choice import best_device
 from headrace.devices import require_device
 
 
-def _load(model: models.Model, pipeline_class: str, device: torch.device, gpu_dtype: torch.dtype) -> Any:
+def _load(model: models.Model, pipeline_class: str, device: torch.device, dtype: torch.dtype) -> Any:
     import diffusers
     import transformers
 
@@ -22,9 +23,9 @@ def _load(model: models.Model, pipeline_class: str, device: torch.device, gpu_dt
         pipe = getattr(diffusers, pipeline_class).from_pretrained(
             model.folder,
             variant="fp16" if any(model.folder.glob("*/*.fp16*")) else None,
-            dtype=gpu_dtype if device.type == "cuda" else torch.float32,
+            dtype=dtype,
         )
-        return pipe.to(device)
+        return pipe if device.type == "cpu" else pipe.to(device)
     except Exception as error:  # A damaged file can fail in any of several libraries.
         raise Error(f"cannot load {model.name}: {models.summary(error)}") from error
 
@@ -35,14 +36,21 @@ class Sampler:
     def __init__(
         self, options: argparse.Namespace, gpu_dtype: torch.dtype, pipeline_class: str = "DiffusionPipeline"
     ) -> None:
-        default_device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self.device = require_device(options.device) if options.device else default_device
+        has_cuda = torch.cuda.is_available() and not torch.version.hip
+        self.engine = require_device(options.device or best_device(has_cuda))
+        self.device = torch.device("cpu") if self.engine.type == "vulkan" else self.engine
+        """Where the tensors are."""
         self.model = models.find(options.model)
-        self.pipe = headrace.accelerate(_load(self.model, pipeline_class, self.device, gpu_dtype))
+        dtype = torch.float32 if self.engine.type == "cpu" else gpu_dtype
+        self.pipe = self.accelerate(_load(self.model, pipeline_class, self.device, dtype))
         self.steps: int = options.steps or self.model.steps
         self._prompt: str = options.prompt
         self._seed: int = options.seed
         self._guidance = self.model.guidance if options.guidance is None else options.guidance
+
+    def accelerate(self, target: Any, memory_budget: int | None = None) -> Any:
+        vulkan = self.engine if self.engine.type == "vulkan" else None
+        return headrace.accelerate(target, device=vulkan, memory_budget=memory_budget)
 
     def sample(self, what: str, label: str, **settings: Any) -> torch.Tensor:
         """Returns the first result, in [0, 1]. Settings that are None are left to the pipeline."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from headrace import DeviceError, UsageError, _core, hub
 from headrace.cli import arguments
+from headrace.cli.choice import best_device
 from headrace.cli.output import print_table
 from headrace.voice import DEFAULT_VOICE, Voice
 
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--speed", type=_number(0.25, 4), default=1, help="from 0.25 to 4 (default: 1)")
     add("--pause", type=_number(0, 60), default=0, help="seconds of silence to add between sentences (default: 0)")
     add("--seed", type=arguments.whole_number(0, 2**64 - 1), default=0, help="default: 0")
-    add("--device", type=arguments.device, help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    arguments.add_device_option(parser)
     add("--threads", type=arguments.whole_number(1, 1024), help="on the CPU (default: one for each core)")
     add("--tf32", action="store_true", help="let a GPU multiply in TF32, which is faster and less exact")
     add("--phonemes", action="store_true", help="print the phonemes, a line for each sentence, and make no audio")
@@ -106,12 +107,12 @@ def _choose_output(options: argparse.Namespace) -> tuple[Path | None, str]:
     return file, audio_format
 
 
-def _default_device() -> str:
+def _has_cuda() -> bool:
     try:
         _core.open_device("cuda")
     except DeviceError:
-        return "cpu"
-    return "cuda"
+        return False
+    return True
 
 
 def _open_voice(options: argparse.Namespace) -> Voice:
@@ -119,7 +120,7 @@ def _open_voice(options: argparse.Namespace) -> Voice:
         options.voice,
         speaker=options.speaker,
         language=options.language,
-        device=options.device or _default_device(),
+        device=options.device or best_device(_has_cuda()),
         threads=options.threads,
         allow_tf32=options.tf32,
     )

@@ -48,7 +48,7 @@ class Copies:
         _all.add(self)
 
     def follow(self, state: _core.Snapshot) -> bool:
-        """Before a call, takes account of tensors that were replaced. True if it has moved any, and must follow anew."""
+        """Before a call, takes account of tensors that were replaced. If it moves any, it returns True."""
         identity = (state.digest, state.addresses, list(map(id, state.tensors)))
         with self.in_use():
             if identity == self._followed:

@@ -22,6 +22,7 @@ from headrace.bench.rows import Row, Target
 from headrace.bench.speech import sides
 from headrace.bench.speech.prose import PASSAGE, SENTENCES, WARM_UP
 from headrace.bench.speech.quality import Listener, spectral_difference
+from headrace.bench.speech.sides import Samples
 from headrace.voice import DEFAULT_VOICE, Voice, download
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ def _side(opener: Callable[..., int], *arguments: Any) -> Iterator[_Process]:
         yield process
 
 
-def _voice(family: str) -> str:
+def voice_of(family: str) -> str:
     if not importlib.util.find_spec("onnxruntime"):
         raise Error("the speech rows compare with ONNX Runtime: pip install onnxruntime")
     name = os.environ.get(f"HEADRACE_{family.upper()}_VOICE", _VOICES[family])
@@ -60,18 +61,23 @@ def _voice(family: str) -> str:
     return name
 
 
-def _require_unseen_lengths(voice: str, sentences: Sequence[str]) -> None:
+def require_unseen_lengths(voice: str, sentences: Sequence[str]) -> None:
     lengths = [len(ids) for ids in _core.Pronouncer(voice).ids(" ".join([WARM_UP, *sentences]))]
     if repeats := [position for position, length in enumerate(lengths) if length in lengths[:position]]:
         raise Error(f"with this voice and espeak-ng, sentences {repeats} are as long as earlier ones")
 
 
+def require_alike(family: str, samples: Samples, expected: Samples, whose: str) -> float:
+    difference = spectral_difference(samples, expected)
+    if not difference <= _MOST_SPECTRAL_DIFFERENCE[family]:
+        raise Error(f"the spectrum is {difference:.2g} from {whose}, over {_MOST_SPECTRAL_DIFFERENCE[family]}")
+    return difference
+
+
 def _require_same_sound(family: str, ours: _Process, peer: _Process, sentence: str) -> float:
     noise = 0 if family == "piper" else 1
-    difference = spectral_difference(ours(sides.speak, sentence, noise), peer(sides.speak, sentence, noise))
-    if not difference <= _MOST_SPECTRAL_DIFFERENCE[family]:
-        raise Error(f"the spectrum is {difference:.2g} from ONNX Runtime's, over {_MOST_SPECTRAL_DIFFERENCE[family]}")
-    return difference
+    samples, expected = (side(sides.speak, sentence, noise) for side in (ours, peer))
+    return require_alike(family, samples, expected, "ONNX Runtime's")
 
 
 def _times_real_time(timings: Sequence[_Timing]) -> float:
@@ -87,8 +93,8 @@ def _unseen_and_repeated(unseen: Sequence[_Timing], repeated: Sequence[_Timing])
 
 def against_onnxruntime(family: str, sentences: Sequence[str], _device: torch.device) -> Measurements:
     """A call for each sentence, the sides taking turns. Headrace then says the sentence again."""
-    voice = _voice(family)
-    _require_unseen_lengths(voice, sentences)
+    voice = voice_of(family)
+    require_unseen_lengths(voice, sentences)
     unseen: list[_Timing] = []
     repeated: list[_Timing] = []
     peers: list[_Timing] = []
@@ -108,8 +114,8 @@ def against_onnxruntime(family: str, sentences: Sequence[str], _device: torch.de
 
 def whole_passage(family: str, sentences: Sequence[str], allow_tf32: bool, device: torch.device) -> Measurements:
     """One call for all the sentences."""
-    voice = _voice(family)
-    _require_unseen_lengths(voice, sentences)
+    voice = voice_of(family)
+    require_unseen_lengths(voice, sentences)
     with _side(sides.open_headrace, voice, str(device), allow_tf32) as ours:
         speed = _times_real_time([ours(sides.time_speech, " ".join(sentences))])
     return {"tf32_speed" if allow_tf32 else "float32_speed": speed}
@@ -117,7 +123,7 @@ def whole_passage(family: str, sentences: Sequence[str], allow_tf32: bool, devic
 
 def unseen_lengths(family: str, sentences: Sequence[str], device: torch.device) -> Measurements:
     """Each sentence's first call against its third, since a GPU may spend the second on recording."""
-    voice = _voice(family)
+    voice = voice_of(family)
     with _side(sides.open_headrace, voice, str(device), False) as ours:
         timings = [[ours(sides.time_speech, sentence) for _ in range(3)] for sentence in sentences]
         with _side(sides.open_onnxruntime, voice) as peer:
@@ -138,7 +144,7 @@ def _seconds_to_first_audio(command: Sequence[str | Path]) -> float:
 
 
 def first_audio(sentence: str, repeats: int, _device: torch.device) -> Measurements:
-    voice, threads = _voice("piper"), str(sides.THREADS)
+    voice, threads = voice_of("piper"), str(sides.THREADS)
     model, config, _ = _core.Pronouncer(voice).files
     options = ["--voice", voice, "--device", "cpu", "--threads", threads, "--format", "raw", "--out", "-"]
     commands: list[list[str | Path]] = [
@@ -152,14 +158,14 @@ def first_audio(sentence: str, repeats: int, _device: torch.device) -> Measureme
 def long_book(text: str, _device: torch.device) -> Measurements:
     measured = {}
     for name, copies in (("short", 1), ("long", 10)):
-        with _side(sides.open_headrace, _voice("piper"), "cpu", False) as ours:
+        with _side(sides.open_headrace, voice_of("piper"), "cpu", False) as ours:
             measured[f"{name}_s"] = ours(sides.time_saving, "\n\n".join([text] * copies))
             measured[f"{name}_mib"] = ours(sides.peak_mib)
     return measured
 
 
 def words_heard(family: str, sentences: Sequence[str], _device: torch.device) -> Measurements:
-    voice, listener = _voice(family), Listener()
+    voice, listener = voice_of(family), Listener()
     measured = {}
     for name, side in (("headrace", Voice(voice)), ("onnxruntime", sides.OnnxRuntimeVoice(voice))):
         recordings = [side.speak(sentence, seed=0) for sentence in sentences]

@@ -1,0 +1,8 @@
+"""The device that a command uses when it is not told one."""
+
+from headrace.vulkan import adapters
+
+
+def best_device(has_cuda: bool) -> str:
+    """An NVIDIA GPU through CUDA, else any GPU through Vulkan, else the CPU."""
+    return "cuda" if has_cuda else adapters.best_gpu() or "cpu"

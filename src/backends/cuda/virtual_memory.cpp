@@ -47,7 +47,7 @@ int64_t page_bytes_at(const CUmemLocation& location) {
   return static_cast<int64_t>(bytes);
 }
 
-PhysicalMemory::PhysicalMemory(int64_t bytes, const CUmemLocation& location) : location_(location) {
+PhysicalMemory::PhysicalMemory(int64_t bytes, const CUmemLocation& location) {
   const CUmemAllocationProp properties = properties_at(location);
   check_driver(HEADRACE_DRIVER_FUNCTION(cuMemCreate)(&handle_, bytes, &properties, 0),
                location.type == CU_MEM_LOCATION_TYPE_DEVICE ? "allocating GPU memory" : "pinning host memory");
@@ -66,13 +66,9 @@ void AddressRange::show(const PhysicalMemory& memory) {
   if (std::exchange(mapped_, false)) check_driver(unmap_(base_, bytes_), "unmapping pages");
   check_driver(HEADRACE_DRIVER_FUNCTION(cuMemMap)(base_, bytes_, 0, memory.handle_, 0), "mapping pages");
   mapped_ = true;
-  const auto open_to = [&](const CUmemLocation& location) {
-    const CUmemAccessDesc access{location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
-    return HEADRACE_DRIVER_FUNCTION(cuMemSetAccess)(base_, bytes_, &access, 1);
-  };
-  check_driver(open_to(device_), "opening pages to the GPU");
-  // Lets the driver copy to and from host pages with the CPU. Where it refuses, the GPU's access serves.
-  if (memory.location_.type != CU_MEM_LOCATION_TYPE_DEVICE) open_to(memory.location_);
+  // Copies need only the GPU's access. The CPU's to host pages would take as long to grant and revoke as two copies.
+  const CUmemAccessDesc access{device_, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+  check_driver(HEADRACE_DRIVER_FUNCTION(cuMemSetAccess)(base_, bytes_, &access, 1), "opening pages to the GPU");
 }
 
 }  // namespace headrace::cuda

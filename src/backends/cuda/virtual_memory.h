@@ -28,7 +28,6 @@ class PhysicalMemory {
 
   decltype(&cuMemRelease) release_ = HEADRACE_DRIVER_FUNCTION(cuMemRelease);
   CUmemGenericAllocationHandle handle_ = 0;
-  CUmemLocation location_;
 };
 
 // Addresses that show one PhysicalMemory of their own size at a time.

@@ -29,6 +29,8 @@ constexpr int64_t kLargestReserveBytes = 128 * kMebibyte;
 // With no limit nobody has allowed for those, or for kernels' code, so more is left.
 constexpr int64_t kFreeBytesPerReservedByte = 8;
 constexpr int64_t kLargestFreeReserveBytes = 256 * kMebibyte;
+// A driver does not give away the last few pages that it counts as free.
+constexpr int64_t kLeastFreePages = 8;
 // Blocks that can never leave the device must not take the room that the others are streamed through.
 constexpr int64_t kRoomPerLeastArenaByte = 4;
 constexpr int64_t kHostMarginBytes = 512 * kMebibyte;
@@ -119,7 +121,7 @@ std::shared_ptr<Block> Budget::allocate(const Tenant& tenant, int64_t bytes) {
   try {
     if (held_bytes + bytes + pager.page_bytes() <= room_bytes(0)) pages = pager.allocate(bytes, Place::kDevice);
   } catch (const OutOfMemoryError&) {
-    // A driver does not give away the last few pages that it counts as free.
+    // Another program was quicker, or the weights that are moving in have filled the card.
   }
   const Place place = pages ? Place::kDevice : Place::kHost;
   if (!pages) {
@@ -208,7 +210,8 @@ int64_t Budget::possible_bytes() const {
   const int64_t left_bytes = limit_bytes_ == kNoLimit || pager == nullptr
                                  ? std::min(bytes / kFreeBytesPerReservedByte, kLargestFreeReserveBytes)
                                  : reserve_bytes(bytes);
-  return bytes - left_bytes - (pager != nullptr ? pager->page_bytes() : 0);
+  if (pager == nullptr) return bytes - left_bytes;
+  return bytes - std::max(left_bytes + pager->page_bytes(), kLeastFreePages * pager->page_bytes());
 }
 
 int64_t Budget::room_bytes(int64_t argument_bytes) const {

@@ -135,6 +135,14 @@ TEST_F(Budgets, BlockThatTheDriverRefusesGoesToTheHost) {
   model.run();
 }
 
+TEST_F(Budgets, PagesThatTheDriverWithholdsAreNotPlannedFor) {
+  card.device_capacity_bytes = 16 * kLayerBytes;
+  card.withheld_bytes = 7 * FakeCard::kPageBytes;
+  Model model(budget_of(64 * kLayerBytes), 24);
+  model.run();
+  EXPECT_GT(model.executable->streamed_bytes(), 0);
+}
+
 TEST_F(Budgets, ModelThatRunsBetweenOthersIsSplitRatherThanMoveTheirWeights) {
   constexpr int64_t kRows = 1 << 16, kActivationBytes = kRows * kWidth * 4;
   Sketch sketch;

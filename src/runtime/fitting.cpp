@@ -12,8 +12,11 @@ namespace {
 
 // Weights that leave less than a quarter of the room are streamed, which costs less than strips that thin.
 constexpr int64_t kRoomPerLeastArenaByte = 4;
-// Weights that give way cross the link twice, and remapping their pages takes as long again.
-constexpr int64_t kLinkBytesPerEvictedByte = 4;
+// Weights that give way cross the link twice, and remapping their pages takes nearly as long as a third crossing.
+constexpr int64_t kLinkBytesPerEvictedByte = 3;
+// A decoder's peak is two large values. A little over half of it still holds one, beside strips of the other, and adds
+// a sixth to the time. With less, values are computed several times over, which costs more than moving weights does.
+constexpr double kLeastCheapShareOfArena = 9.0 / 16;
 // About what a search for a split costs.
 constexpr double kSearchSecondsPerStep = 100e-6;
 
@@ -89,10 +92,8 @@ class Fitter {
     budget_.refuse(least_bytes_, argument_bytes_);
   }
 
-  // Halving a decode's memory costs a few hundredths of its time, which is far less than moving that much of other
-  // models' weights. Thinner strips cost more and more.
+  // Splits further if that is quicker than moving other models' weights out and back.
   void spare_others() {
-    const int64_t first_bytes = best_.executable->arena_bytes();
     const int64_t spare_bytes = std::max<int64_t>(0, room_bytes_ - block_bytes_ - budget_.others_bytes(*tenant_));
     const auto moving_seconds = [&](const Executable& executable) {
       return estimate_link_seconds(kLinkBytesPerEvictedByte *
@@ -101,17 +102,14 @@ class Fitter {
     const auto seconds = [&](const Executable& executable) {
       return estimate_start_times(executable.plan()).back() + moving_seconds(executable);
     };
-    const double search_seconds = kSearchSecondsPerStep * static_cast<double>(best_.executable->plan().steps.size());
-    for (const int64_t parts : {2, 3, 4}) {
-      const int64_t limit_bytes = std::max(spare_bytes, first_bytes / parts);
-      if (limit_bytes >= best_.executable->arena_bytes()) continue;
-      if (moving_seconds(*best_.executable) < search_seconds) return;
-      Candidate thinner = make(limit_bytes, OnHost::kNothing);
-      if (thinner.executable->arena_bytes() > limit_bytes) return;
-      if (seconds(*thinner.executable) >= seconds(*best_.executable)) return;
-      best_ = {};
-      offer(thinner, OnHost::kWeights);  // It fits, as the larger one did.
-    }
+    const Executable& first = *best_.executable;
+    if (moving_seconds(first) < kSearchSecondsPerStep * static_cast<double>(first.plan().steps.size())) return;
+    const int64_t limit_bytes =
+        std::max(spare_bytes, static_cast<int64_t>(kLeastCheapShareOfArena * static_cast<double>(first.arena_bytes())));
+    Candidate thinner = make(limit_bytes, OnHost::kNothing);
+    if (thinner.executable->arena_bytes() > limit_bytes || seconds(*thinner.executable) >= seconds(first)) return;
+    best_ = {};
+    offer(thinner, OnHost::kWeights);  // It fits, as the larger one did.
   }
 
   Candidate make(std::optional<int64_t> arena_limit_bytes, OnHost on_host) const {

@@ -186,8 +186,8 @@ def test_animatediff_evolved(server):
         load(server, "sd15_full_width"),
         {"model_name": server.file("motion"), "beta_schedule": "autoselect"},
     )
-    # Taken first, since plain ComfyUI's dynamic model goes on using AnimateDiff's noise schedule afterwards.
-    still, _ = compare(server, lambda node: sample(node(model), (3, 4, 8, 8)))
+    # Not run plain: a dynamic model puts the buffers of its first noise schedule back into any later one.
+    still, _ = server.compute(sample(fast_model(model), (3, 4, 8, 8)))
     moving, gained = compare(
         server, lambda node: sample(Node("ADE_AnimateDiffLoaderGen1", model=node(model), **settings), (3, 4, 8, 8))
     )

@@ -116,7 +116,8 @@ class ProductSumTest : public OpTest {};
 HEADRACE_TEST_ON(ProductSumTest, {"cuda"}, {DType::kFloat16, DType::kBFloat16});
 
 TEST_P(ProductSumTest, AnyRankAndEitherOrderOfB) {
-  for (const auto [rows, depth, columns] : {Sizes{320, 32, 640}, {154, 4, 72}, {33, 17, 5}, {1, 256, 129}}) {
+  for (const auto [rows, depth, columns] :
+       {Sizes{320, 32, 640}, {154, 4, 72}, {70, 52, 136}, {33, 17, 5}, {1, 256, 129}}) {
     for (const Axes& order : {Axes{0, 1, 2, 3}, Axes{0, 1, 3, 2}}) {
       EXPECT_EQ(check_kernel(MatMul{}, {normal({1, 1, rows, depth}), in_order(normal({1, 1, depth, columns}), order),
                                         normal({1, 1, rows, columns}), uniform(DType::kFloat32, {}, 0.2, 0.4)}),

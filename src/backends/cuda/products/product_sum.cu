@@ -3,7 +3,8 @@
 // 256.
 //
 // A warp takes 16 rows of 64 columns, with no shared memory. It is free to choose which column and which depth each
-// place of an mma stands for, and chooses so that a thread's places are neighbours in memory.
+// place of an mma stands for, and chooses so that a thread's places are neighbours in memory. Up to a depth of 32 it
+// asks for all its operands before it uses any, and so waits for memory once.
 #include "backends/cuda/ampere.cuh"
 #include "backends/cuda/lambda_kernel.h"
 #include "backends/cuda/launch.cuh"
@@ -15,19 +16,19 @@ namespace {
 
 constexpr int64_t kMostDepth = 256;
 constexpr int kWarps = 4;
-constexpr int kWarpRows = 16, kWarpColumns = 64, kStepDepth = 16;
+constexpr int kWarpRows = 16, kWarpColumns = 64, kStepDepth = 16, kStepsAtOnce = 2;
 constexpr int kRunColumns = 8, kRunDepth = 4;
 
 // Read in runs along its inner axis.
 struct Matrix {
   const uint16_t* data;
   int64_t outer_size, inner_size, outer_stride, inner_stride;
-  bool has_runs;  // Each is whole, contiguous and aligned.
+  bool has_runs;  // Each is whole, contiguous and aligned, and every offset fits 32 bits.
 };
 
 struct Problem {
   Matrix a, b, addend, result;
-  int64_t depth;
+  int depth;
   unsigned column_blocks;
   const float* scale;
 };
@@ -35,93 +36,132 @@ struct Problem {
 template <int kLength>
 using Run = Vector<uint16_t, kLength>;
 
+// With kRuns every matrix has runs. Loads then need no branch, so that they can all be under way together.
+template <bool kRuns>
+using Index = std::conditional_t<kRuns, uint32_t, int64_t>;
+
+template <bool kRuns>
+__device__ __forceinline__ bool is_inside(const Matrix& matrix, Index<kRuns> outer, Index<kRuns> inner) {
+  return (outer < static_cast<Index<kRuns>>(matrix.outer_size)) &
+         (inner < static_cast<Index<kRuns>>(matrix.inner_size));
+}
+
+template <bool kRuns>
+__device__ __forceinline__ uint16_t* address_of(const Matrix& matrix, Index<kRuns> outer, Index<kRuns> inner) {
+  return const_cast<uint16_t*>(matrix.data) +
+         (outer * static_cast<Index<kRuns>>(matrix.outer_stride) +
+          (kRuns ? inner : inner * static_cast<Index<kRuns>>(matrix.inner_stride)));
+}
+
 // What lies outside the matrix is zero.
-template <int kLength>
-__device__ __forceinline__ Run<kLength> load_run(const Matrix& matrix, int64_t outer, int64_t inner) {
+template <bool kRuns, int kLength>
+__device__ __forceinline__ Run<kLength> load_run(const Matrix& matrix, Index<kRuns> outer, Index<kRuns> inner) {
   Run<kLength> run{};
-  if (outer >= matrix.outer_size || inner >= matrix.inner_size) return run;
-  const uint16_t* line = matrix.data + outer * matrix.outer_stride;
-  if (matrix.has_runs) return Run<kLength>::load(line + inner);
+  if (kRuns || matrix.has_runs) {
+    if (is_inside<kRuns>(matrix, outer, inner)) run = Run<kLength>::load(address_of<kRuns>(matrix, outer, inner));
+  } else {
 #pragma unroll
-  for (int i = 0; i < kLength; ++i) {
-    const uint32_t bits = inner + i < matrix.inner_size ? line[(inner + i) * matrix.inner_stride] : 0;
-    run.words[i / 2] |= bits << (i % 2 * 16);
+    for (int i = 0; i < kLength; ++i) {
+      const uint32_t bits =
+          is_inside<kRuns>(matrix, outer, inner + i) ? *address_of<kRuns>(matrix, outer, inner + i) : 0;
+      run.words[i / 2] |= bits << (i % 2 * 16);
+    }
   }
   return run;
 }
 
-__device__ __forceinline__ void store_run(const Matrix& matrix, int64_t outer, int64_t inner, Run<kRunColumns> run) {
-  if (outer >= matrix.outer_size || inner >= matrix.inner_size) return;
-  uint16_t* line = const_cast<uint16_t*>(matrix.data) + outer * matrix.outer_stride;
-  if (matrix.has_runs) return run.store(line + inner);
-#pragma unroll
-  for (int i = 0; i < kRunColumns; ++i) {
-    if (inner + i < matrix.inner_size) line[inner + i] = run.words[i / 2] >> (i % 2 * 16);
-  }
-}
-
-// This may come before the wait for the previous kernel, as L2 is coherent with whatever that still writes.
-__device__ __forceinline__ void prefetch(const Matrix& matrix, int64_t outer, int64_t inner) {
-  if (outer >= matrix.outer_size || inner >= matrix.inner_size) return;
-  asm volatile(
-      "prefetch.global.L2 [%0];" ::"l"(matrix.data + outer * matrix.outer_stride + inner * matrix.inner_stride));
-}
-
-// For each of eight neighbouring columns, four neighbouring depths.
-template <bool kAlongDepth>
-__device__ __forceinline__ void load_b(const Matrix& b, int64_t depth, int64_t column,
-                                       Run<kRunDepth> (&to)[kRunColumns]) {
-  if constexpr (kAlongDepth) {
-#pragma unroll
-    for (int i = 0; i < kRunColumns; ++i) to[i] = load_run<kRunDepth>(b, column + i, depth);
+template <bool kRuns>
+__device__ __forceinline__ void store_run(const Matrix& matrix, Index<kRuns> outer, Index<kRuns> inner,
+                                          Run<kRunColumns> run) {
+  if (kRuns || matrix.has_runs) {
+    if (is_inside<kRuns>(matrix, outer, inner)) run.store(address_of<kRuns>(matrix, outer, inner));
   } else {
 #pragma unroll
-    for (int pair = 0; pair < kRunDepth / 2; ++pair) {
-      const auto low = load_run<kRunColumns>(b, depth + 2 * pair, column);
-      const auto high = load_run<kRunColumns>(b, depth + 2 * pair + 1, column);
-#pragma unroll
-      for (int i = 0; i < kRunColumns; ++i) {
-        to[i].words[pair] = __byte_perm(low.words[i / 2], high.words[i / 2], i % 2 == 0 ? 0x5410 : 0x7632);
-      }
+    for (int i = 0; i < kRunColumns; ++i) {
+      if (!is_inside<kRuns>(matrix, outer, inner + i)) break;
+      *address_of<kRuns>(matrix, outer, inner + i) = run.words[i / 2] >> (i % 2 * 16);
     }
   }
 }
 
-template <class T, bool kAlongDepth>
-__global__ void __launch_bounds__(kWarps* kWarpSize) product_sum(const Problem problem) {
+// This may come before the wait for the previous kernel, as L2 is coherent with whatever that still writes.
+template <bool kRuns>
+__device__ __forceinline__ void prefetch(const Matrix& matrix, Index<kRuns> outer, Index<kRuns> inner) {
+  if (is_inside<kRuns>(matrix, outer, inner)) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of<kRuns>(matrix, outer, inner)));
+  }
+}
+
+// A thread's share of b for one step: four neighbouring depths of eight neighbouring columns.
+template <bool kAlongDepth>
+struct Patch {
+  static constexpr int kLines = kAlongDepth ? kRunColumns : kRunDepth;
+  static constexpr int kLength = kAlongDepth ? kRunDepth : kRunColumns;
+  Run<kLength> lines[kLines];
+
+  template <bool kRuns>
+  __device__ __forceinline__ void load(const Matrix& b, Index<kRuns> depth, Index<kRuns> column) {
+#pragma unroll
+    for (int i = 0; i < kLines; ++i) {
+      lines[i] = load_run<kRuns, kLength>(b, (kAlongDepth ? column : depth) + i, kAlongDepth ? depth : column);
+    }
+  }
+
+  __device__ __forceinline__ uint32_t pair_of_depths(int column, int pair) const {
+    if constexpr (kAlongDepth) {
+      return lines[column].words[pair];
+    } else {
+      return __byte_perm(lines[2 * pair].words[column / 2], lines[2 * pair + 1].words[column / 2],
+                         column % 2 == 0 ? 0x5410 : 0x7632);
+    }
+  }
+};
+
+template <class T, bool kAlongDepth, bool kRuns>
+__global__ void __launch_bounds__(kWarps* kWarpSize, kRuns ? 4 : 1) product_sum(const Problem problem) {
   allow_next_kernel();
+  using Place = Index<kRuns>;
   const int group = threadIdx.x % kWarpSize / 4;
   const int member = threadIdx.x % 4;
-  const int64_t first_column = int64_t{blockIdx.x % problem.column_blocks} * kWarpColumns;
-  const int64_t first_row =
-      (int64_t{blockIdx.x / problem.column_blocks} * kWarps + threadIdx.x / kWarpSize) * kWarpRows;
+  const Place first_column = Place{blockIdx.x % problem.column_blocks} * kWarpColumns;
+  const Place first_row = (Place{blockIdx.x / problem.column_blocks} * kWarps + threadIdx.x / kWarpSize) * kWarpRows;
   // Column n of mma i is first_column + n / 2 * 8 + n % 2 * 32 + i. So sum `place` of all eight is one run.
   const auto row_of = [&](int place) { return first_row + group + place / 2 * 8; };
   const auto column_of = [&](int place) { return first_column + member * kRunColumns + place % 2 * 32; };
-  const int64_t b_column = first_column + group / 2 * kRunColumns + group % 2 * 32;
+  const Place b_column = first_column + group / 2 * kRunColumns + group % 2 * 32;
 
-#pragma unroll
-  for (int place = 0; place < 4; ++place) prefetch(problem.addend, row_of(place), column_of(place));
-  prefetch(problem.a, row_of(member), member % 2 * kStepDepth);
-  kAlongDepth ? prefetch(problem.b, b_column + 2 * member, 0) : prefetch(problem.b, threadIdx.x / 4, column_of(0));
+  prefetch<kRuns>(problem.addend, row_of(member), first_column + member % 2 * 32);
+  prefetch<kRuns>(problem.a, row_of(member), member % 2 * kStepDepth);
+  kAlongDepth ? prefetch<kRuns>(problem.b, b_column + 2 * member, 0)
+              : prefetch<kRuns>(problem.b, threadIdx.x / 4, first_column + member * 16);
   wait_for_previous_kernel();
 
   Run<kRunColumns> addends[4];
 #pragma unroll
   for (int place = 0; place < 4; ++place) {
-    addends[place] = load_run<kRunColumns>(problem.addend, row_of(place), column_of(place));
+    addends[place] = load_run<kRuns, kRunColumns>(problem.addend, row_of(place), column_of(place));
   }
   const float scale = problem.scale != nullptr ? *problem.scale : 1;
   float sums[kRunColumns][4] = {};
-  for (int64_t step = 0; step < problem.depth; step += kStepDepth) {
-    const int64_t depth = step + member * kRunDepth;
-    const auto upper = load_run<kRunDepth>(problem.a, row_of(0), depth);
-    const auto lower = load_run<kRunDepth>(problem.a, row_of(2), depth);
-    Run<kRunDepth> b[kRunColumns];
-    load_b<kAlongDepth>(problem.b, depth, b_column, b);
-    const uint32_t a[4] = {upper.words[0], lower.words[0], upper.words[1], lower.words[1]};
+#pragma unroll 1
+  for (int first = 0; first < problem.depth; first += kStepsAtOnce * kStepDepth) {
+    Run<kRunDepth> upper[kStepsAtOnce], lower[kStepsAtOnce];
+    Patch<kAlongDepth> b[kStepsAtOnce];
 #pragma unroll
-    for (int i = 0; i < kRunColumns; ++i) mma_16x8x16<T>(sums[i], a, b[i].words[0], b[i].words[1]);
+    for (int step = 0; step < kStepsAtOnce; ++step) {
+      const int depth = first + step * kStepDepth + member * kRunDepth;
+      upper[step] = load_run<kRuns, kRunDepth>(problem.a, row_of(0), depth);
+      lower[step] = load_run<kRuns, kRunDepth>(problem.a, row_of(2), depth);
+      b[step].template load<kRuns>(problem.b, depth, b_column);
+    }
+#pragma unroll
+    for (int step = 0; step < kStepsAtOnce; ++step) {
+      const uint32_t a[4] = {upper[step].words[0], lower[step].words[0], upper[step].words[1], lower[step].words[1]};
+#pragma unroll
+      for (int i = 0; i < kRunColumns; ++i) {
+        mma_16x8x16<T>(sums[i], a, b[step].pair_of_depths(i, 0), b[step].pair_of_depths(i, 1));
+      }
+    }
   }
 #pragma unroll
   for (int place = 0; place < 4; ++place) {
@@ -132,7 +172,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) product_sum(const Problem p
       run.words[word] =
           pack_pair<T>(pair.x + scale * sums[2 * word][place], pair.y + scale * sums[2 * word + 1][place]);
     }
-    store_run(problem.result, row_of(place), column_of(place), run);
+    store_run<kRuns>(problem.result, row_of(place), column_of(place), run);
   }
 }
 
@@ -142,9 +182,10 @@ Matrix matrix_of(const Layout& layout, int inner_axis, int64_t run_length) {
                 .inner_size = layout.shape[inner_axis],
                 .outer_stride = layout.strides[outer_axis],
                 .inner_stride = layout.strides[inner_axis]};
-  matrix.has_runs = matrix.inner_stride == 1 && matrix.inner_size % run_length == 0 &&
-                    matrix.outer_stride % run_length == 0 &&
-                    layout.alignment_bytes % (run_length * size_bytes(layout.dtype)) == 0;
+  matrix.has_runs =
+      matrix.inner_stride == 1 && matrix.inner_size % run_length == 0 && matrix.outer_stride % run_length == 0 &&
+      std::max(matrix.outer_size, matrix.outer_size * matrix.outer_stride + matrix.inner_size) <= INT32_MAX &&
+      layout.alignment_bytes % (run_length * size_bytes(layout.dtype)) == 0;
   return matrix;
 }
 
@@ -164,11 +205,14 @@ std::unique_ptr<Kernel> prepare_product_sum(const KernelSpec& spec) {
                         .b = along_depth ? matrix_of(b, 2, kRunDepth) : matrix_of(b, 3, kRunColumns),
                         .addend = matrix_of(spec.operands[ProductSum::kAddend].value(), 3, kRunColumns),
                         .result = matrix_of(spec.result, 3, kRunColumns),
-                        .depth = b.shape[2],
+                        .depth = static_cast<int>(b.shape[2]),
                         .column_blocks = static_cast<unsigned>(ceil_div(b.shape[3], kWarpColumns))};
   const auto blocks = static_cast<unsigned>(problem.column_blocks * ceil_div(spec.result.shape[2], kWarps * kWarpRows));
-  const auto kernel =
-      dispatch_half(b.dtype, [&]<class T>(T) { return along_depth ? product_sum<T, true> : product_sum<T, false>; });
+  const bool has_runs = problem.a.has_runs && problem.b.has_runs && problem.addend.has_runs && problem.result.has_runs;
+  const auto kernel = dispatch_half(b.dtype, [&]<class T>(T) {
+    if (has_runs) return along_depth ? product_sum<T, true, true> : product_sum<T, false, true>;
+    return along_depth ? product_sum<T, true, false> : product_sum<T, false, false>;
+  });
   return make_kernel("matmul_sum", [=](const Launch& launch) {
     Problem bound = problem;
     bound.a.data = static_cast<const uint16_t*>(launch.operands[ProductSum::kA]);

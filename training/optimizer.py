@@ -1,6 +1,7 @@
 """Muon for weight matrices and Adam for the rest, in few enough launches for a small model.
 
-The model computes in bfloat16 and the optimizer keeps float32 masters.
+The model computes in bfloat16 and the optimizer keeps float32 masters. Its own arithmetic is replayed
+from a CUDA graph, since these models are far too small to hide launch costs.
 """
 
 from collections import defaultdict
@@ -37,10 +38,14 @@ class _Group:
         self.views = [piece.view_as(like) for piece, like in zip(pieces, parameters, strict=True)]
         self.momentum = torch.zeros_like(self.master)
         self.variance = torch.zeros_like(self.master)
+        self.gradient = torch.zeros_like(self.master)
+
+    def gather(self) -> None:
+        gradients = [p.grad if p.grad is not None else torch.zeros_like(p) for p in self.parameters]
+        self.gradient.copy_(torch.cat([piece.flatten() for piece in gradients]))
 
     def update(self, rate_scale: Tensor) -> None:
-        gradients = [p.grad if p.grad is not None else torch.zeros_like(p) for p in self.parameters]
-        gradient = torch.cat([piece.flatten() for piece in gradients]).float()
+        gradient = self.gradient
         if self.matrix_shape is None:
             # The schedule's warm-up stands in for Adam's bias correction.
             self.momentum.lerp_(gradient, 0.1)
@@ -69,13 +74,27 @@ class Optimizer:
         self._groups = [_Group(parameters, shape) for shape, parameters in by_shape.items()]
         self._model = model.bfloat16()
         self.rate_scale = torch.zeros((), device=self._groups[0].master.device)
+        self._graph = None
+        if self.rate_scale.is_cuda:
+            self._update()  # Sets the libraries up. With no gradient and no rate, it changes nothing.
+            self._graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graph):
+                self._update()
+
+    def _update(self) -> None:
+        with torch.no_grad():
+            for group in self._groups:
+                group.update(self.rate_scale)
 
     def step(self, loss: Tensor) -> Tensor:
         """Takes one step down `loss`, and returns its value."""
         loss.backward()
-        with torch.no_grad():
-            for group in self._groups:
-                group.update(self.rate_scale)
+        for group in self._groups:
+            group.gather()
+        if self._graph is None:
+            self._update()
+        else:
+            self._graph.replay()
         self._model.zero_grad()
         return loss.detach()
 

@@ -103,10 +103,11 @@ class Runner:
     ) -> Any:
         guess = self._shelf.guess(call)
         state = fingerprint.snapshot_model(self._model)
-        if guess is not None and guess.holds_for(state, call):
+        if guess is not None and not guess.holds_for(state, call):
+            guess = None
+        if guess is not None and guess.started is None:
             self.tally.replay(guess.tape)
             return guess.result
-        del guess
         if programs.copies:
             if torch.is_grad_enabled() and (state.needs_grad or call.needs_grad):
                 return self._run_plain(_NO_GRADIENTS_ON_VULKAN, function, args, kwargs)
@@ -114,11 +115,13 @@ class Runner:
                 state = fingerprint.snapshot_model(self._model)
         tape = self._shelf.find(state.digest, call)
         if self.tenancy and self.tenancy.follow(state, programs.engine, is_new=tape is None):
+            guess = None
             state = fingerprint.snapshot_model(self._model)
             tape = self._shelf.find(state.digest, call)
         if isinstance(tape, Tape) and not share_a_tensor(state, call):
             try:
-                result = tape.replay(state.tensors, state.addresses, call.tensors)
+                started = guess.started if guess and guess.tape is tape else None
+                result = tape.replay(state.tensors, state.addresses, call.tensors, started)
             except StaleTapeError as error:
                 tape = f"the shape that {functions.name_of(error.args[0])} returns depends on values"
                 self._shelf.file(state, call, tape)

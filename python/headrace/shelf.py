@@ -11,6 +11,7 @@ import torch
 from headrace._core import Snapshot
 from headrace.capture.tape import Tape
 from headrace.errors import Error
+from headrace.gradients.passes import Pass
 
 MAX_TAPES = 64
 
@@ -36,11 +37,12 @@ class _LastWeights:
 
 @dataclass(frozen=True)
 class Guess:
-    """A replay that was queued before the model was checked."""
+    """A replay, or the start of one that needs gradients, that was queued before the model was checked."""
 
     tape: Tape
     result: Any
     weights: _LastWeights
+    started: Pass | None = None
 
     def holds_for(self, state: Snapshot, call: Snapshot) -> bool:
         return self.weights.matches(state) and not share_a_tensor(state, call)
@@ -81,13 +83,14 @@ class Shelf:
         """
         last = self._last_weights
         tape = self.find(last.digest, call) if last else None
-        if last is None or not isinstance(tape, Tape) or not tape.needs_only_addresses:
-            return None
-        if (storages := last.hold()) is None:
+        if last is None or not isinstance(tape, Tape) or (storages := last.hold()) is None:
             return None
         try:
-            return Guess(tape, tape.replay(storages, last.addresses, call.tensors), last)
-        except Error:
+            if tape.needs_only_addresses:
+                return Guess(tape, tape.replay(storages, last.addresses, call.tensors), last)
+            started = tape.start(last.addresses, call.tensors)
+            return Guess(tape, None, last, started) if started else None
+        except (Error, torch.OutOfMemoryError):
             return None  # The checked call raises it again, unless a change to the model has mended it.
 
 

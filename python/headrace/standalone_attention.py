@@ -1,10 +1,12 @@
 """`headrace.attention`: the engine's attention by itself, with the call and layouts of xformers."""
 
+import contextlib
 import functools
 import math
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from headrace import _core
 from headrace.capture.lazy import engine_dtype
@@ -64,7 +66,10 @@ def attention(
         REPORT.fallback_ops["scaled_dot_product_attention"] += 1
         by_head = (it.transpose(1, 2) for it in (query, key, value))
         attend: Any = torch.nn.functional.scaled_dot_product_attention
-        result: torch.Tensor = attend(*by_head, bias, p, causal, scale=scale).transpose(1, 2)
+        # PyTorch's fused kernel keeps no statistics for a backward pass that only the bias asks for, and then fails.
+        only_bias = bias is not None and bias.requires_grad and not any(it.requires_grad for it in (query, key, value))
+        with sdpa_kernel(SDPBackend.MATH) if only_bias else contextlib.nullcontext():
+            result: torch.Tensor = attend(*by_head, bias, p, causal, scale=scale).transpose(1, 2)
     elif torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
         result = HeadraceAttention.apply(query, key, value, bias, scale, causal)
     else:

@@ -11,8 +11,7 @@ namespace {
 TensorType group_norm_sums(const Require& require, int64_t groups) {
   const TensorType& x = require.floats(GroupNormSums::kX, 3);
   require.type(GroupNormSums::kDy, x);
-  require.type_if_present(GroupNormSums::kWeight, {x.dtype, {x.shape[2]}});
-  require.type_if_present(GroupNormSums::kBias, {x.dtype, {x.shape[2]}});
+  require.affine(GroupNormSums::kWeight, 2, x);
   require.that(groups >= 1 && x.shape[2] % groups == 0, "the groups must divide the channels");
   require.type(GroupNormSums::kMoments, {DType::kFloat32, {x.shape[0], 1, groups, GroupMoments::kMomentCount}});
   return {DType::kFloat32, {x.shape[0], 2, x.shape[2]}};
@@ -96,7 +95,7 @@ TensorType LayerNormGradient::infer(OperandTypes operands) {
   require.count(4);
   const TensorType& x = require.floats(kX, 2);
   require.type(kDy, x);
-  require.type_if_present(kWeight, {x.dtype, {x.shape[1]}});
+  require.affine(kWeight, 1, x);
   require.type_if_present(kResidual, x);
   return x;
 }

@@ -8,8 +8,7 @@ namespace {
 template <class Norm>
 const TensorType& normalised(const Require& require, size_t rank) {
   const TensorType& x = require.floats(Norm::kX, rank);
-  require.type_if_present(Norm::kWeight, {x.dtype, {x.shape.back()}});
-  require.type_if_present(Norm::kBias, {x.dtype, {x.shape.back()}});
+  require.affine(Norm::kWeight, 2, x);
   return x;
 }
 

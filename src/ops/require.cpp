@@ -35,6 +35,14 @@ void Require::type_if_present(size_t operand, const TensorType& wanted) const {
   if (operands_[operand] != nullptr) type(operand, wanted);
 }
 
+void Require::affine(size_t first, size_t count, const TensorType& x) const {
+  DType dtype = x.dtype;
+  for (const TensorType* row : operands_.subspan(first, count)) {
+    if (row != nullptr && row->dtype == DType::kFloat32) dtype = DType::kFloat32;
+  }
+  for (size_t i = first; i < first + count; ++i) type_if_present(i, {dtype, {x.shape.back()}});
+}
+
 void Require::type(size_t operand, const TensorType& wanted) const {
   if (present(operand) != wanted) fail(fmt::format("operand {} must be {}", operand, to_string(wanted)));
 }

@@ -22,6 +22,8 @@ class Require {
   const TensorType& rank(size_t operand, size_t rank) const;
   const TensorType& floats(size_t operand, size_t rank) const;
   void type_if_present(size_t operand, const TensorType& wanted) const;
+  // The operands from `first` on are a norm's optional weight and bias: rows of x's dtype, or all of float32.
+  void affine(size_t first, size_t count, const TensorType& x) const;
   void type(size_t operand, const TensorType& wanted) const;
 
  private:

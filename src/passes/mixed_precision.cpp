@@ -9,7 +9,7 @@
 namespace headrace::rules {
 namespace {
 
-// Biases, norms' weights and the factors of a LoRA. A larger cast is worth a launch of its own.
+// Biases and the factors of a LoRA. A larger cast is worth a launch of its own.
 constexpr int64_t kLargestGroupedCast = 32 << 10;
 
 bool is_16_bit(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
@@ -29,8 +29,8 @@ Value drop_round_trip(Rewriter& rewriter, Value value) {
   return wide == kNoValue ? kNoValue : before_widening(graph, wide, graph.dtype(value));
 }
 
-// narrow(norm(widen(x), weight, bias)) -> norm(x, narrow(weight), narrow(bias)). The kernel works in float32 anyway,
-// and no float32 activation is written or kept. The weights are rounded as a product's are; their gradients are not.
+// narrow(norm(widen(x), weight, bias)) -> norm(x, weight, bias). The kernel works in float32 anyway, and no float32
+// activation is written or kept. Float32 weights stay so: rounding them would add a tenth to the gradients' error.
 Value narrow_norm(Rewriter& rewriter, Value value) {
   Graph& graph = rewriter.graph();
   const Value wide = narrowed(graph, value);
@@ -41,13 +41,16 @@ Value narrow_norm(Rewriter& rewriter, Value value) {
   if ((node.as<GroupNorm>() == nullptr && node.as<LayerNorm>() == nullptr) || !is_private(rewriter, chain)) {
     return kNoValue;
   }
-  for (size_t i = 0; i < node.operands.size(); ++i) {
-    if (node.operands[i] == kNoValue) continue;
-    const Value narrow = before_widening(graph, node.operands[i], dtype);
-    if (narrow == kNoValue && i == 0) return kNoValue;
-    node.operands[i] = narrow != kNoValue ? narrow : build::cast(graph, node.operands[i], dtype);
+  std::vector<Value> narrow = node.operands;
+  bool are_all_narrow = true;
+  for (Value& operand : narrow) {
+    if (operand == kNoValue) continue;
+    operand = before_widening(graph, operand, dtype);
+    are_all_narrow &= operand != kNoValue;
   }
-  return chain.forward(graph, graph.add(node.op, node.operands));
+  if (narrow[0] == kNoValue) return kNoValue;
+  node.operands[0] = narrow[0];
+  return chain.forward(graph, graph.add(node.op, are_all_narrow ? narrow : node.operands));
 }
 
 // conv(x, narrow(weight)) -> conv(x, packed weight): one pass casts it and turns it channels-last.

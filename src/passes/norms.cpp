@@ -47,6 +47,8 @@ Value fuse_row(Rewriter& rewriter, Value value, Opcode opcode, Amend amend) {
         node.type.dtype != graph.dtype(value) || !is_private(rewriter, chain)) {
       continue;
     }
+    const Value weight = node.operands[LayerNorm::kWeight];
+    if (weight != kNoValue && graph.dtype(weight) != node.type.dtype) continue;
     const Value row = repeated_row(graph, chain, graph[value].operands[1 - side]);
     if (row == kNoValue || !is_compute_float(graph.dtype(row))) continue;
     amend(node.operands, row, node.type.dtype);

@@ -20,10 +20,12 @@ class BlockDiagonalMask:
 
 
 def plain(query, key, value, attn_bias=None, scale=None):
+    """With one axis of heads, as PyTorch's fused kernels, xformers' among them, need."""
     causal = isinstance(attn_bias, LowerTriangularMask)
-    by_head = (it.movedim(1, -2) for it in (query, key, value))
-    attend = torch.nn.functional.scaled_dot_product_attention
-    return attend(*by_head, None if causal else attn_bias, is_causal=causal, scale=scale).movedim(-2, 1)
+    by_head = (it.reshape(*it.shape[:2], -1, it.shape[-1]).transpose(1, 2) for it in (query, key, value))
+    bias = attn_bias.reshape(len(query), -1, *attn_bias.shape[-2:]) if torch.is_tensor(attn_bias) else None
+    result = torch.nn.functional.scaled_dot_product_attention(*by_head, bias, is_causal=causal, scale=scale)
+    return result.transpose(1, 2).reshape(*query.shape[:-1], -1)
 
 
 def with_gradients(function, tensors, dtype, bias=None, **options):
@@ -64,9 +66,9 @@ def test_what_pytorch_does_instead(device):
     query, value = torch.randn(2, 9, 3, 16, device=device), torch.randn(2, 9, 3, 8, device=device)
     assert_close(headrace.attention(query, query, value), plain(query, query, value))
     bias = torch.randn(2, 3, 9, 9, device=device, requires_grad=True)
-    assert_close(
-        *(torch.autograd.grad(it(query, query, query, bias).square().sum(), bias) for it in (headrace.attention, plain))
-    )
+    ours = headrace.attention(query, query, query, bias)
+    exact = plain(*(it.double() for it in (query, query, query, bias)))
+    assert_close(*(torch.autograd.grad(it.square().sum(), bias) for it in (ours, exact)))
     assert relative_error(headrace.attention(query, query, query, p=0.5), plain(query, query, query)) > 0.1
     assert headrace.attention(query, query, query, output_dtype=torch.float16).dtype == torch.float16
 

@@ -208,6 +208,18 @@ def test_freezing_a_layer_takes_effect_at_once(device):
     assert headrace.report(model).captures == 2
 
 
+def test_weights_replaced_between_steps_get_the_gradients(device):
+    plain, model = twins(layers(chain, device))
+    assert_trains_alike(plain, model, device, steps=3)
+    for each in (plain, model):
+        each.a.weight = torch.nn.Parameter(each.a.weight.detach())
+    assert_trains_alike(plain, model, device)
+    for each in (plain, model):
+        each.b.weight.data = each.b.weight.data * 2
+    assert_trains_alike(plain, model, device)
+    assert headrace.report(model).captures == 1
+
+
 def test_working_memory_goes_with_the_backward_pass_or_the_result(device, monkeypatch):
     leases, lease = [], program.TrainingProgram.lease
 

@@ -23,10 +23,10 @@ def unet(device, xl=False):
     return tiny_models.unet(xl).to(device).train()
 
 
-def with_lora(model, dropout=0.0):
+def with_lora(model, dropout=0.0, rank=8):
     model.requires_grad_(False)
     targets = ["to_q", "to_k", "to_v", "to_out.0"]
-    model.add_adapter(peft.LoraConfig(r=8, init_lora_weights=False, lora_dropout=dropout, target_modules=targets))
+    model.add_adapter(peft.LoraConfig(r=rank, init_lora_weights=False, lora_dropout=dropout, target_modules=targets))
     return model
 
 
@@ -60,7 +60,12 @@ def test_every_parameters_gradient_meets_the_fidelity_rule(device, kind, dtype):
     if device == "cpu" and dtype == torch.float16:
         pytest.skip("PyTorch's float16 convolutions take minutes on a CPU")
     model = unet(device, xl=kind != "sd15")
-    plain, model = twins(with_lora(model) if kind == "sdxl_lora" else model)
+    # Wide throughout: between two errors of a few dozen numbers each, chance alone often makes a factor of 1.5.
+    widths = (128,) * len(model.down_blocks)
+    model = model.from_config(model.config, block_out_channels=widths, in_channels=64, out_channels=64).to(device)
+    for weight in model.parameters():
+        weight.detach().add_(torch.randn_like(weight), alpha=0.02 if weight.ndim == 1 else 0)
+    plain, model = twins(with_lora(model, rank=64) if kind == "sdxl_lora" else model)
     batch = batch_for(model, 18, 12, batch=3)
     exact = gradients(plain, batch)
     peer = None if dtype == torch.float32 else gradients(plain, batch, dtype)

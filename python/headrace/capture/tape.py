@@ -14,7 +14,7 @@ import torch
 from headrace import waiting
 from headrace.capture.lazy import TensorSpec
 from headrace.capture.templates import Template, tensors_in
-from headrace.gradients.passes import run_forward
+from headrace.gradients.passes import Pass
 from headrace.gradients.program import TrainingProgram
 from headrace.programs import Program
 
@@ -56,8 +56,15 @@ class TrainingStep:
     weight_bytes: int
     offsets_bytes: dict[int, int]
 
+    def start(self, starts: list[int]) -> Pass:
+        """Takes the addresses of the tensors that it reads."""
+        started, report = Pass(self.program, starts, self.offsets_bytes, self.numbers), self.program.report
+        report.peak_bytes = max(report.peak_bytes, started.schedule.lease_bytes + self.weight_bytes)
+        report.recomputed_stretches = max(report.recomputed_stretches, started.schedule.step.stretches() - 1)
+        return started
+
     def run_on(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return run_forward(self.program, tensors, self.offsets_bytes, self.numbers, self.weight_bytes)
+        return self.start([tensor.data_ptr() for tensor in tensors]).outputs_of(tensors)
 
     def run(self, slots: Slots, _model_addresses: Sequence[int]) -> Sequence[torch.Tensor]:
         return self.run_on([slots[slot] for slot in self.reads])
@@ -147,14 +154,29 @@ class Tape:
             slot >= self.model_tensor_count for slot in (*viewed, *self.result_slots)
         )
 
+    def start(self, model_addresses: Sequence[int], call_tensors: Sequence[torch.Tensor]) -> Pass | None:
+        """Queues the first step, if that is a training step, which has no effect but its result."""
+        if not (self.steps and isinstance(step := self.steps[0], TrainingStep)):
+            return None
+        count = len(model_addresses)
+        return step.start(
+            [model_addresses[it] if it < count else call_tensors[it - count].data_ptr() for it in step.reads]
+        )
+
     def replay(
-        self, model_tensors: Sequence[object], model_addresses: Sequence[int], call_tensors: Sequence[torch.Tensor]
+        self,
+        model_tensors: Sequence[object],
+        model_addresses: Sequence[int],
+        call_tensors: Sequence[torch.Tensor],
+        started: Pass | None = None,
     ) -> Any:
         slots: Slots = [*model_tensors, *call_tensors]
         slots += [None] * (self.slot_count - len(slots))
         for step, dead in zip(self.steps, self._dead_after, strict=True):
-            for slot, tensor in zip(step.writes, step.run(slots, model_addresses), strict=True):
+            made = started.outputs_of([slots[it] for it in step.reads]) if started else step.run(slots, model_addresses)
+            for slot, tensor in zip(step.writes, made, strict=True):
                 slots[slot] = tensor
+            made, started = (), None
             for slot in dead:
                 slots[slot] = None
         return self.result(slots)

@@ -14,32 +14,6 @@ from headrace.gradients.timeline import TIMELINE
 _VECTOR_BYTES = 16
 
 
-def run_forward(
-    program: TrainingProgram,
-    tensors: Sequence[torch.Tensor],
-    offsets_bytes: dict[int, int],
-    numbers: Sequence[float],
-    weight_bytes: int,
-) -> list[torch.Tensor]:
-    """Returns the region's outputs. Those that need a gradient have a history."""
-    run = _Pass(program, tensors, offsets_bytes, numbers)
-    outputs = run.forward()
-    run.lease.is_waiting = True
-    report, schedule = program.report, run.schedule
-    report.peak_bytes = max(report.peak_bytes, schedule.lease_bytes + weight_bytes)
-    report.recomputed_stretches = max(report.recomputed_stretches, schedule.step.stretches() - 1)
-    # The phase that runs last is the first in the chain, and a token makes each wait for the one after it.
-    token = None
-    with torch.enable_grad():
-        for phase in reversed(schedule.phases):
-            owners = [(outputs if is_output else tensors)[index] for is_output, index in phase.targets]
-            seeded = [schedule.seed_outputs[seed] for seed in phase.seeds]
-            token, *results = HeadraceBucket.apply(run, phase, [outputs[index] for index in seeded], token, *owners)
-            for index, result in zip(seeded, results, strict=True):
-                outputs[index] = result
-    return outputs
-
-
 def _version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -51,30 +25,47 @@ def _as_laid_out(gradient: torch.Tensor, strides: tuple[int, ...]) -> torch.Tens
     return gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
 
 
-class _Pass:
+class Pass:
+    """Queues the forward pass as it is made. For that it needs only addresses, so it can run on a guess."""
+
     def __init__(
-        self,
-        program: TrainingProgram,
-        tensors: Sequence[torch.Tensor],
-        offsets_bytes: dict[int, int],
-        numbers: Sequence[float],
+        self, program: TrainingProgram, starts: list[int], offsets_bytes: dict[int, int], numbers: Sequence[float]
     ) -> None:
-        self._starts = [tensor.data_ptr() for tensor in tensors]
-        self.schedule, self.lease = program.lease(self._starts)
+        self.schedule, self.lease = program.lease(starts)
         self._program = program
-        # A twin shares the memory and the count of writes, and lets capture see that the model kept nothing.
-        self._tensors = [it if type(it) is torch.nn.Parameter else it.detach() for it in tensors]
-        self._versions = [*map(_version_of, tensors)]
+        self._starts = starts
         self._offsets_bytes = offsets_bytes
         self._numbers = numbers
+        self._tensors: list[torch.Tensor] = []
+        self._versions: list[int] = []
         self._seeds: dict[int, torch.Tensor] = {}
         self._given_seeds: list[int] = []
         self._next_phase = 0
         self._task: int | None = None
+        self._outputs = self._forward()
+        self.lease.is_waiting = True
+
+    def outputs_of(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Takes the tensors that were read, once. The outputs that need a gradient have a history."""
+        program, schedule = self._program, self.schedule
+        outputs, self._outputs = self._outputs, []
+        # A twin shares the memory and the count of writes, and lets capture see that the model kept nothing.
+        self._tensors = [it if type(it) is torch.nn.Parameter else it.detach() for it in tensors]
+        self._versions = [*map(_version_of, tensors)]
         if not program.input_specs:
             program.input_specs = [(tuple(it.shape), it.stride(), it.dtype) for it in tensors]
+        # The phase that runs last is the first in the chain, and a token makes each wait for the one after it.
+        token = None
+        with torch.enable_grad():
+            for phase in reversed(schedule.phases):
+                owners = [(outputs if is_output else tensors)[index] for is_output, index in phase.targets]
+                seeded = [schedule.seed_outputs[seed] for seed in phase.seeds]
+                token, *results = HeadraceBucket.apply(self, phase, [outputs[it] for it in seeded], token, *owners)
+                for index, result in zip(seeded, results, strict=True):
+                    outputs[index] = result
+        return outputs
 
-    def forward(self) -> list[torch.Tensor]:
+    def _forward(self) -> list[torch.Tensor]:
         program = self._program
         outputs = [torch.empty_strided(*spec[:2], dtype=spec[2], device=program.device) for spec in program.outputs]
         self._seeds, self._given_seeds = {}, []
@@ -115,7 +106,7 @@ class _Pass:
             if self.lease.memory is None:
                 program = self._program
                 self.lease = leases.take(self.schedule.lease_bytes, program.tenancy, program.device, self._starts)
-            self.forward()
+            self._forward()
         self._task = task
 
     def _follow_inputs(self, indices: Sequence[int]) -> None:
@@ -179,7 +170,7 @@ class HeadraceBucket(torch.autograd.Function):
     """Gives a history to outputs that exist already. Its backward is one phase."""
 
     @staticmethod
-    def forward(ctx: Any, run: _Pass, phase: Phase, outputs: list[torch.Tensor], *owners: Any) -> Any:
+    def forward(ctx: Any, run: Pass, phase: Phase, outputs: list[torch.Tensor], *owners: Any) -> Any:
         ctx.run, ctx.phase, ctx.has_token = run, phase, owners[0] is not None
         ctx.set_materialize_grads(False)
         ctx.device = owners[1].device

@@ -164,6 +164,23 @@ TEST_P(TrainingOpTest, LayerNorm) {
   check_layer_norm({3, 10'248}, 2, true, false);
 }
 
+TEST_P(TrainingOpTest, NormsWithFloat32Weights) {
+  if (GetParam().device == "vulkan") GTEST_SKIP() << "Only training makes these, which Vulkan does not run.";
+  const auto row = [&](const Shape& x, uint64_t seed) { return random_normal({DType::kFloat32, {x.back()}}, seed); };
+  for (const Shape& shape : {Shape{2, 16, 320}, {1, 2001, 80}, {2, 11, 20}}) {
+    const HostTensor x = normal(shape, 3, 2);
+    const HostTensor moments = expected_result(GroupMoments{.groups = 4}, {x});
+    check(GroupNorm{.groups = 4, .activation = Activation::kSilu}, {x, row(shape, 1), row(shape, 2)});
+    check_either(GroupNormSums{.groups = 4, .activation = Activation::kSilu},
+                 {x, normal(shape), row(shape, 1), row(shape, 2), make_tensor(moments.type, moments.values)},
+                 usual_tolerance(DType::kFloat32));
+  }
+  for (const Shape& shape : {Shape{77, 320}, {13, 37}}) {
+    check(LayerNorm{}, {normal(shape), row(shape, 1), row(shape, 2)});
+    check_either(LayerNormGradient{}, {normal(shape), normal(shape), row(shape, 1), normal(shape)});
+  }
+}
+
 // More tiles than the GPU has SMs, so that a block takes several.
 class TrainingOpOnCudaTest : public TrainingOpTest {
  protected:

@@ -43,7 +43,7 @@ def steady_step(workload: FineTuning, count: int, repeats: int, device: torch.de
     """Plain and Headrace; on a GPU also plain with xformers' attention kernel, and plain as one CUDA graph."""
     batch = workload.batch(count, device)
     plain, ours, error = _checked_twins(workload, batch, device)
-    calls = {"plain": partial(plain.step, batch), "headrace": _warmed_up(partial(ours.step, batch))}
+    calls: dict[str, Call] = {"plain": partial(plain.step, batch), "headrace": _warmed_up(partial(ours.step, batch))}
     calls["plain"]()
     if device.type == "cuda":
         calls["efficient"] = partial(_with_memory_efficient_attention, calls["plain"])

@@ -132,7 +132,7 @@ def script_steps(
 ) -> Measurements:
     """A step of train_text_to_image.py at each batch size, data loading included."""
     os.environ["HEADRACE_FORCE_SM80"] = str(int(forces_sm80))
-    measured = {}
+    measured: Measurements = {}
     with TemporaryDirectory() as name:
         folder, total = Path(name), _WARM_UP_STEPS + steps + 1
         checkpoint.save(folder / "model", device)

@@ -12,7 +12,7 @@ from headrace.bench.fidelity import tf32_off
 from headrace.bench.training.gradients import Gradients, gradients_of, worst_gradient
 from headrace.bench.workloads import SD15, SDXL, Denoise, Inputs, Size
 
-_LOSS_SCALE = 1024.0
+_LOSS_SCALE = 16384.0  # With much less, a LoRA's gradients underflow in plain, whose error is then no yardstick.
 _LORA_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
 _TIME_STEPS = 1000
 
@@ -76,7 +76,7 @@ class Trainer:
         self._workload = workload
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(trained, 1e-6, fused=True, capturable=device.type == "cuda")
-        self._scaler = torch.amp.GradScaler(device.type, _LOSS_SCALE)
+        self._scaler = torch.GradScaler(device.type, _LOSS_SCALE)
 
     def step(self, batch: Inputs) -> Tensor:
         with torch.enable_grad():

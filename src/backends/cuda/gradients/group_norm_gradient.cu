@@ -4,6 +4,7 @@
 #include "backends/cuda/gradients/column_sums.cuh"
 #include "backends/cuda/gradients/gradients.h"
 #include "backends/cuda/gradients/slopes.cuh"
+#include "backends/cuda/norms/norm_tensors.cuh"
 #include "backends/cuda/reductions/team.cuh"
 
 namespace headrace::cuda {
@@ -24,13 +25,15 @@ struct alignas(16) Channel {
 // What both steps read.
 template <class T>
 struct NormOperands {
-  const T *x, *dy, *weight, *bias;  // The last two may be null.
+  const T *x, *dy;
+  const void *weight, *bias;  // Either may be null.
   const float* moments;
   RowStrides x_strides, dy_strides;
   int64_t moments_image_stride, moments_group_stride;
   Divisor group_channels;
   float epsilon;
   Activation activation;
+  bool wide_affine;
 
   NormOperands(const auto& op, const KernelSpec& spec)
       : x_strides(RowStrides::of(*spec.operands[Step::kX])),
@@ -39,14 +42,15 @@ struct NormOperands {
         moments_group_stride(spec.operands[Step::kMoments]->strides[2]),
         group_channels(spec.operands[Step::kX]->shape[2] / op.groups),
         epsilon(op.epsilon),
-        activation(op.activation) {}
+        activation(op.activation),
+        wide_affine(has_wide_affine(spec, Step::kWeight, 2)) {}
 
   NormOperands bound_to(const Launch& launch) const {
     NormOperands bound = *this;
     bound.x = static_cast<const T*>(launch.operands[Step::kX]);
     bound.dy = static_cast<const T*>(launch.operands[Step::kDy]);
-    bound.weight = static_cast<const T*>(launch.operands[Step::kWeight]);
-    bound.bias = static_cast<const T*>(launch.operands[Step::kBias]);
+    bound.weight = launch.operands[Step::kWeight];
+    bound.bias = launch.operands[Step::kBias];
     bound.moments = static_cast<const float*>(launch.operands[Step::kMoments]);
     return bound;
   }
@@ -55,14 +59,17 @@ struct NormOperands {
     group_channels.divide(channel);
     return channel;
   }
+  __device__ __forceinline__ float element(const void* row, int64_t channel) const {
+    return wide_affine ? static_cast<const float*>(row)[channel] : to_float(static_cast<const T*>(row)[channel]);
+  }
   __device__ __forceinline__ float weight_of(int64_t channel) const {
-    return weight == nullptr ? 1 : to_float(weight[channel]);
+    return weight == nullptr ? 1 : element(weight, channel);
   }
   __device__ __forceinline__ Channel describe(int64_t image, int64_t channel) const {
     const float* group = moments + image * moments_image_stride + group_of(channel) * moments_group_stride;
     const float scale = rsqrtf(group[GroupMoments::kVariance] + epsilon);
     return {scale, -group[GroupMoments::kMean] * scale, weight_of(channel),
-            bias == nullptr ? 0 : to_float(bias[channel])};
+            bias == nullptr ? 0 : element(bias, channel)};
   }
 };
 

@@ -19,23 +19,23 @@ struct Problem {
   float epsilon;
   bool centered;
   int team_size;
-  const T *x, *dy, *weight, *residual;  // The last two may be null.
+  const T *x, *dy, *residual;  // The last may be null, as may the weight.
+  const void* weight;
   T* result;
 };
 
-template <class T, int kLanes>
+template <class T, class W, int kLanes>
 struct Piece {
   using Packed = Vector<T, kLanes>;
-  Packed x, dy, weight, residual;
+  Packed x, dy;
+  ChannelValues<W, kLanes> weight;
+  Packed residual;
 
   __device__ __forceinline__ static Piece load(const Problem<T>& problem, int64_t row, int64_t channel) {
-    float ones[kLanes];
-    for (float& one : ones) one = 1;
     Piece piece{Packed::load(problem.x + row * problem.x_stride + channel),
                 Packed::load(problem.dy + row * problem.dy_stride + channel),
-                Packed::pack(ones),
+                ChannelValues<W, kLanes>::load(problem.weight, channel, 1),
                 {}};
-    if (problem.weight != nullptr) piece.weight = Packed::load(problem.weight + channel);
     if (problem.residual != nullptr)
       piece.residual = Packed::load(problem.residual + row * problem.residual_stride + channel);
     return piece;
@@ -63,10 +63,10 @@ struct RowSums {
   }
 };
 
-template <class T, bool kHolds>
+template <class T, class W, bool kHolds>
 __global__ void __launch_bounds__(kTeamBlockThreads) layer_norm_gradient(const __grid_constant__ Problem<T> problem) {
   constexpr int kLanes = kHolds ? kVectorLanes<T> : 1;
-  using Own = Piece<T, kLanes>;
+  using Own = Piece<T, W, kLanes>;
   const Team team(problem.team_size);
   const int64_t row = team.number();
   // Teams past the last row still take part in the block's barriers.
@@ -126,7 +126,7 @@ std::unique_ptr<Kernel> prepare(const LayerNormGradient& op, const KernelSpec& s
   using Op = LayerNormGradient;
   const Shape& shape = spec.result.shape;
   const auto stride = [&](size_t operand) { return spec.operands[operand] ? spec.operands[operand]->strides[0] : 0; };
-  return dispatch_float(spec.result.dtype, [&]<class T>(T) {
+  return dispatch_norm(spec.result.dtype, has_wide_affine(spec, Op::kWeight, 1), [&]<class T, class W>(T, W) {
     const int64_t vectors = ceil_div(shape[1], kVectorLanes<T>);
     const bool holds = all_have_vector_rows(spec) && vectors <= kVectorsInThread * kTeamBlockThreads;
     // Few rows are spread over more threads, whose chains of instructions are then shorter.
@@ -142,13 +142,13 @@ std::unique_ptr<Kernel> prepare(const LayerNormGradient& op, const KernelSpec& s
                              op.centered,
                              team_size_for(vectors, vectors_in_thread)};
     const int threads = std::max(unbound.team_size, kLeastBlockThreads);
-    const auto kernel = holds ? layer_norm_gradient<T, true> : layer_norm_gradient<T, false>;
+    const auto kernel = holds ? layer_norm_gradient<T, W, true> : layer_norm_gradient<T, W, false>;
     return make_kernel(holds ? "layer_norm_gradient_registers" : "layer_norm_gradient_general",
                        [=](const Launch& launch) {
                          Problem<T> problem = unbound;
                          problem.x = static_cast<const T*>(launch.operands[Op::kX]);
                          problem.dy = static_cast<const T*>(launch.operands[Op::kDy]);
-                         problem.weight = static_cast<const T*>(launch.operands[Op::kWeight]);
+                         problem.weight = launch.operands[Op::kWeight];
                          problem.residual = static_cast<const T*>(launch.operands[Op::kResidual]);
                          problem.result = static_cast<T*>(launch.result);
                          launch_kernel(kernel, blocks_for(problem.rows * problem.team_size, threads), threads, 0,

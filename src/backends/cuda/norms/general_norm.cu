@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kElementsInThread = 8;
 
-template <class T>
+template <class T, class W>
 __global__ void __launch_bounds__(kTeamBlockThreads)
     general_norm(NormProblem problem, Divisor groups, Divisor group_channels, int team_size, NormTensors<T> tensors) {
   begin_kernel();
@@ -65,9 +65,11 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
   const float scale = problem.scale(variance);
 
   for_each_element([&](float x, int64_t position, int64_t channel) {
-    const auto affine = Affine<T, 1>::load(tensors, channel);
-    const float y =
-        (x - rough_mean - correction) * scale * to_float(affine.weight.words[0]) + to_float(affine.bias.words[0]);
+    const auto affine = Affine<W, 1>::load(tensors, channel);
+    float weight[1], bias[1];
+    affine.weight.unpack(weight);
+    affine.bias.unpack(bias);
+    const float y = (x - rough_mean - correction) * scale * weight[0] + bias[0];
     tensors.result[image * problem.result.image + position * problem.result.position + channel] =
         from_float<T>(activate(problem.activation, y));
   });
@@ -77,9 +79,9 @@ __global__ void __launch_bounds__(kTeamBlockThreads)
 
 std::unique_ptr<Kernel> prepare_general_norm(std::string_view name, DType dtype, const NormProblem& problem) {
   const int team_size = team_size_for(problem.positions * problem.group_channels, kElementsInThread);
-  return dispatch_float(dtype, [&]<class T>(T) {
+  return dispatch_norm(dtype, problem.wide_affine, [&]<class T, class W>(T, W) {
     return make_kernel(name, [=](const Launch& launch) {
-      launch_teams(general_norm<T>, problem.images * problem.groups, team_size, launch.queue, problem,
+      launch_teams(general_norm<T, W>, problem.images * problem.groups, team_size, launch.queue, problem,
                    Divisor(problem.groups), Divisor(problem.group_channels), team_size, NormTensors<T>(launch));
     });
   });

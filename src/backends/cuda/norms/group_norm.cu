@@ -102,6 +102,7 @@ std::unique_ptr<Kernel> prepare(const GroupNorm& op, const KernelSpec& spec, con
   problem.result = {spec.result.strides[0], spec.result.strides[1]};
   problem.epsilon = op.epsilon;
   problem.activation = op.activation;
+  problem.wide_affine = has_wide_affine(spec, GroupNorm::kWeight, 2);
   if (spec.operands.size() > GroupNorm::kMoments) {
     problem.work = NormWork::kNormalise;
     problem.moments = MomentsLayout::of(*spec.operands[GroupNorm::kMoments]);

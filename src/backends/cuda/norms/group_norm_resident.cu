@@ -8,7 +8,7 @@
 namespace headrace::cuda {
 namespace {
 
-template <class T>
+template <class T, class W>
 __global__ void __launch_bounds__(kMostTileThreads, 2)
     group_norm_resident(GroupNormTiling tiling, NormTensors<T> tensors) {
   constexpr int kLanes = kVectorLanes<T>;
@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 2)
   // A thread reads only what it copied itself, so the tile needs no barrier.
   Vector<T>* const held = reinterpret_cast<Vector<T>*>(tile_vectors) + threadIdx.x;
   const Strip<T, kLanes> strip(tiling, tensors);
-  if (threadIdx.x < tiling.columns) Affine<T>::prefetch(tensors, strip.channel);
+  if (threadIdx.x < tiling.columns) Affine<W, kLanes>::prefetch(tensors, strip.channel);
   begin_kernel();
 
 #pragma unroll 4
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 2)
 #pragma unroll 2
   for (int step = 1; step < strip.steps; ++step) sums.add(Vector<T>(held[step * blockDim.x]));
   tile.put(tiling, strip, sums);
-  const auto affine = Affine<T>::load(tensors, strip.channel);
+  const auto affine = Affine<W, kLanes>::load(tensors, strip.channel);
   tile.merge<kLanes>(tiling, [&](int group, const Moments& moments) {
     if (threadIdx.x % kWarpSize == 0) groups[group] = GroupScale::of(moments, tiling.problem.epsilon);
   });
@@ -48,10 +48,10 @@ __global__ void __launch_bounds__(kMostTileThreads, 2)
 }  // namespace
 
 std::unique_ptr<Kernel> prepare_resident_group_norm(DType dtype, const GroupNormTiling& tiling) {
-  return dispatch_float(dtype, [&]<class T>(T) {
+  return dispatch_norm(dtype, tiling.problem.wide_affine, [&]<class T, class W>(T, W) {
     return make_kernel("group_norm_resident", [=](const Launch& launch) {
-      launch_kernel(group_norm_resident<T>, tiling.grid(), tiling.block(), tiling.tile_bytes(), stream_of(launch.queue),
-                    tiling, NormTensors<T>(launch));
+      launch_kernel(group_norm_resident<T, W>, tiling.grid(), tiling.block(), tiling.tile_bytes(),
+                    stream_of(launch.queue), tiling, NormTensors<T>(launch));
     });
   });
 }

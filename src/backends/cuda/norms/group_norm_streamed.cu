@@ -37,12 +37,12 @@ __device__ Pointer chunks_of(Pointer scratch, const GroupNormTiling& tiling, int
   return scratch + (slab * tiling.slab_groups + group) * tiling.chunks;
 }
 
-template <class T, int kLanes>
+template <class T, class W, int kLanes>
 __global__ void __launch_bounds__(kMostTileThreads, 2)
     measure_tiles(GroupNormTiling tiling, NormTensors<T> tensors, Moments* scratch) {
   using Channels = Vector<T, kLanes>;
   const Strip<T, kLanes> strip(tiling, tensors);
-  if (threadIdx.x < tiling.columns) Affine<T, kLanes>::prefetch(tensors, strip.channel);
+  if (threadIdx.x < tiling.columns) Affine<W, kLanes>::prefetch(tensors, strip.channel);
   begin_kernel();
   ChannelSums<T, kLanes> sums(strip.steps > 0 ? Channels::load(strip.x) : Channels{});
   stream_vectors<T, kLanes>(strip.x + strip.x_step, strip.x_step, strip.steps - 1,
@@ -70,13 +70,13 @@ __global__ void __launch_bounds__(kWarpSize)
   if (threadIdx.x == 0) tiling.problem.moments.store(result, blockIdx.x / groups, blockIdx.x % groups, moments);
 }
 
-template <class T, int kLanes, bool kGiven>
+template <class T, class W, int kLanes, bool kGiven>
 __global__ void __launch_bounds__(kMostTileThreads, 2)
     normalise_tiles(GroupNormTiling tiling, NormTensors<T> tensors, Moments* scratch) {
   __shared__ GroupScale groups[kMostSlabGroups];
   const Strip<T, kLanes> strip(tiling, tensors);
   begin_kernel();
-  const auto affine = Affine<T, kLanes>::load(tensors, strip.channel);
+  const auto affine = Affine<W, kLanes>::load(tensors, strip.channel);
   for_each_group(tiling, [&](int group) {
     const Moments* chunks = chunks_of(scratch, tiling, strip.slab, group);
     const MomentsLayout& given = tiling.problem.moments;
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMostTileThreads, 2)
                             });
 }
 
-template <class T, int kLanes>
+template <class T, class W, int kLanes>
 std::unique_ptr<Kernel> bind(std::string_view name, const GroupNormTiling& tiling) {
   const NormProblem& problem = tiling.problem;
   const NormWork work = problem.work;
@@ -108,9 +108,9 @@ std::unique_ptr<Kernel> bind(std::string_view name, const GroupNormTiling& tilin
       launch_kernel(kernel, tiling.grid(), tiling.block(), 0, stream_of(launch.queue), tiling, NormTensors<T>(launch),
                     scratch);
     };
-    if (work == NormWork::kNormalise) return launch_tiles(normalise_tiles<T, kLanes, true>);
-    launch_tiles(measure_tiles<T, kLanes>);
-    if (work == NormWork::kWhole) return launch_tiles(normalise_tiles<T, kLanes, false>);
+    if (work == NormWork::kNormalise) return launch_tiles(normalise_tiles<T, W, kLanes, true>);
+    launch_tiles(measure_tiles<T, W, kLanes>);
+    if (work == NormWork::kWhole) return launch_tiles(normalise_tiles<T, W, kLanes, false>);
     if (measures_in_one_launch(tiling)) return;
     launch_kernel(merge_tiles, dim3(static_cast<unsigned>(tiling.problem.images * tiling.problem.groups)),
                   dim3(kWarpSize), 0, stream_of(launch.queue), tiling, static_cast<const Moments*>(scratch),
@@ -124,9 +124,10 @@ std::unique_ptr<Kernel> bind(std::string_view name, const GroupNormTiling& tilin
 
 std::unique_ptr<Kernel> prepare_streamed_group_norm(DType dtype, bool vectors, const GroupNormTiling& tiling) {
   const bool measures = tiling.problem.work == NormWork::kMeasure;
-  return dispatch_float(dtype, [&]<class T>(T) {
-    return vectors ? bind<T, kVectorLanes<T>>(measures ? "group_moments_streamed" : "group_norm_streamed", tiling)
-                   : bind<T, 1>(measures ? "group_moments_streamed_elements" : "group_norm_streamed_elements", tiling);
+  return dispatch_norm(dtype, tiling.problem.wide_affine, [&]<class T, class W>(T, W) {
+    return vectors
+               ? bind<T, W, kVectorLanes<T>>(measures ? "group_moments_streamed" : "group_norm_streamed", tiling)
+               : bind<T, W, 1>(measures ? "group_moments_streamed_elements" : "group_norm_streamed_elements", tiling);
   });
 }
 

@@ -177,7 +177,8 @@ struct GroupScale {
 template <class T, int kLanes>
 class Normaliser {
  public:
-  __device__ __forceinline__ Normaliser(const Strip<T, kLanes>& strip, const Affine<T, kLanes>& affine,
+  template <class W>
+  __device__ __forceinline__ Normaliser(const Strip<T, kLanes>& strip, const Affine<W, kLanes>& affine,
                                         const GroupScale* groups) {
     affine.weight.unpack(scales_);
     affine.bias.unpack(shifts_);

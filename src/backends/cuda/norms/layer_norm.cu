@@ -14,10 +14,12 @@ constexpr int kVectorsInThread = 5;
 // Smaller blocks than other teams' spread a few hundred rows over more of the GPU.
 constexpr int kLeastBlockThreads = 128;
 
-template <class T, bool kActivates>
+template <class T, class W, bool kActivates>
 __global__ void __launch_bounds__(kTeamBlockThreads, 2)
     layer_norm(NormProblem problem, int team_size, NormTensors<T> tensors) {
   constexpr int kLanes = kVectorLanes<T>;
+  using Own = Affine<W, kLanes>;
+  constexpr bool kHoldsAffine = sizeof(W) == sizeof(T);  // A wider one would take too many registers.
   const Team team(team_size);
   // Teams past the last row still take part in the block's barriers.
   const int width = team.number() < problem.images ? static_cast<int>(problem.group_channels) : 0;
@@ -31,13 +33,13 @@ __global__ void __launch_bounds__(kTeamBlockThreads, 2)
   const T* x = tensors.x + team.number() * problem.x.image;
   T* result = tensors.result + team.number() * problem.result.image;
   const float share = 1 / static_cast<float>(problem.group_channels);
-  if (team.number() == 0) for_each_vector([&](int, int channel) { Affine<T>::prefetch(tensors, channel); });
+  if (team.number() == 0) for_each_vector([&](int, int channel) { Own::prefetch(tensors, channel); });
   begin_kernel();
 
   Vector<T> packed[kVectorsInThread] = {};
-  Affine<T> affines[kVectorsInThread] = {};
+  Own affines[kVectorsInThread] = {};
   for_each_vector([&](int i, int channel) { packed[i] = Vector<T>::load(x + channel); });
-  for_each_vector([&](int i, int channel) { affines[i] = Affine<T>::load(tensors, channel); });
+  if constexpr (kHoldsAffine) for_each_vector([&](int i, int channel) { affines[i] = Own::load(tensors, channel); });
 
   // One sum for each lane keeps the chains of dependent additions short.
   const auto team_mean = [&](auto term) {
@@ -58,6 +60,7 @@ __global__ void __launch_bounds__(kTeamBlockThreads, 2)
   for_each_vector([&](int i, int channel) {
     float values[kLanes], weights[kLanes], biases[kLanes];
     packed[i].unpack(values);
+    if constexpr (!kHoldsAffine) affines[i] = Own::load(tensors, channel);
     affines[i].weight.unpack(weights);
     affines[i].bias.unpack(biases);
 #pragma unroll
@@ -81,15 +84,16 @@ std::unique_ptr<Kernel> prepare(const LayerNorm& op, const KernelSpec& spec, con
                             .epsilon = op.epsilon,
                             .centered = op.centered,
                             .activation = op.activation,
-                            .unit_length = op.unit_length};
+                            .unit_length = op.unit_length,
+                            .wide_affine = has_wide_affine(spec, LayerNorm::kWeight, 2)};
   const int64_t vectors = x.shape[1] * size_bytes(x.dtype) / kVectorBytes;
   if (!all_have_vector_rows(spec) || vectors > kVectorsInThread * kTeamBlockThreads) {
     return prepare_general_norm("layer_norm_general", x.dtype, problem);
   }
   const int team_size = team_size_for(vectors, kVectorsInThread);
   const int threads = std::max(team_size, kLeastBlockThreads);
-  return dispatch_float(x.dtype, [&]<class T>(T) {
-    const auto kernel = op.activation == Activation::kNone ? layer_norm<T, false> : layer_norm<T, true>;
+  return dispatch_norm(x.dtype, problem.wide_affine, [&]<class T, class W>(T, W) {
+    const auto kernel = op.activation == Activation::kNone ? layer_norm<T, W, false> : layer_norm<T, W, true>;
     return make_kernel("layer_norm_registers", [=](const Launch& launch) {
       launch_kernel(kernel, blocks_for(problem.images * team_size, threads), threads, 0, stream_of(launch.queue),
                     problem, team_size, NormTensors<T>(launch));

@@ -11,14 +11,15 @@ static_assert(size_t{GroupNorm::kWeight} == LayerNorm::kWeight && size_t{GroupNo
 
 template <class T>
 struct NormTensors {
-  const T *x, *weight, *bias;  // The last two may be null.
-  const float* moments;        // Null unless they are given.
+  const T* x;
+  const void *weight, *bias;  // Either may be null. They are T or float32.
+  const float* moments;       // Null unless they are given.
   T* result;
 
   explicit NormTensors(const Launch& launch)
       : x(static_cast<const T*>(operand(launch, GroupNorm::kX))),
-        weight(static_cast<const T*>(operand(launch, GroupNorm::kWeight))),
-        bias(static_cast<const T*>(operand(launch, GroupNorm::kBias))),
+        weight(operand(launch, GroupNorm::kWeight)),
+        bias(operand(launch, GroupNorm::kBias)),
         moments(static_cast<const float*>(operand(launch, GroupNorm::kMoments))),
         result(static_cast<T*>(launch.result)) {}
 
@@ -59,27 +60,66 @@ enum class NormWork : uint8_t {
   kNormalise,  // By moments that are given.
 };
 
-// The weight and bias of a vector of channels, still packed, so that they can be loaded early at little cost.
-template <class T, int kLanes = kVectorLanes<T>>
-struct Affine {
-  Vector<T, kLanes> weight, bias;
+// Neighbouring values of a weight or a bias of type W, still packed, so that they can be loaded early at little cost.
+template <class W, int kLanes>
+struct ChannelValues {
+  static constexpr int kPartLanes = std::min(kLanes, kVectorLanes<W>);
+  using Part = Vector<W, kPartLanes>;
+  Part parts[kLanes / kPartLanes];
 
-  __device__ __forceinline__ static Affine load(const NormTensors<T>& tensors, int64_t channel) {
-    float ones[kLanes];
-    for (float& one : ones) one = 1;
-    Affine affine{Vector<T, kLanes>::pack(ones), {}};
-    if (tensors.weight != nullptr) affine.weight = Vector<T, kLanes>::load(tensors.weight + channel);
-    if (tensors.bias != nullptr) affine.bias = Vector<T, kLanes>::load(tensors.bias + channel);
-    return affine;
+  __device__ __forceinline__ static ChannelValues load(const void* row, int64_t channel, float if_null) {
+    float defaults[kPartLanes];
+    for (float& value : defaults) value = if_null;
+    ChannelValues values;
+#pragma unroll
+    for (int i = 0; i < kLanes / kPartLanes; ++i) {
+      values.parts[i] = Part::pack(defaults);
+      if (row != nullptr) values.parts[i] = Part::load(static_cast<const W*>(row) + channel + i * kPartLanes);
+    }
+    return values;
+  }
+
+  __device__ __forceinline__ void unpack(float (&values)[kLanes]) const {
+#pragma unroll
+    for (int i = 0; i < kLanes / kPartLanes; ++i) {
+      float part[kPartLanes];
+      parts[i].unpack(part);
+#pragma unroll
+      for (int lane = 0; lane < kPartLanes; ++lane) values[i * kPartLanes + lane] = part[lane];
+    }
+  }
+};
+
+template <class W, int kLanes>
+struct Affine {
+  ChannelValues<W, kLanes> weight, bias;
+
+  __device__ __forceinline__ static Affine load(const auto& tensors, int64_t channel) {
+    using Values = ChannelValues<W, kLanes>;
+    return {Values::load(tensors.weight, channel, 1), Values::load(tensors.bias, channel, 0)};
   }
 
   // A model's weights are not in the cache when their turn comes. This reads no value, so it may come before
   // wait_for_previous_kernel().
-  __device__ __forceinline__ static void prefetch(const NormTensors<T>& tensors, int64_t channel) {
-    if (tensors.weight != nullptr) asm volatile("prefetch.global.L2 [%0];" ::"l"(tensors.weight + channel));
-    if (tensors.bias != nullptr) asm volatile("prefetch.global.L2 [%0];" ::"l"(tensors.bias + channel));
+  __device__ __forceinline__ static void prefetch(const auto& tensors, int64_t channel) {
+    for (const void* row : {tensors.weight, tensors.bias}) {
+      if (row != nullptr) asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const W*>(row) + channel));
+    }
   }
 };
+
+// Whether any of the `count` operands from `first` on, a norm's weight and bias, is float32.
+inline bool has_wide_affine(const KernelSpec& spec, size_t first, size_t count) {
+  for (const std::optional<Layout>& row : spec.operands.subspan(first, count)) {
+    if (row && row->dtype == DType::kFloat32) return true;
+  }
+  return false;
+}
+
+// Calls `body` with a value of x's type and one of the weight's.
+auto dispatch_norm(DType dtype, bool wide_affine, auto body) {
+  return dispatch_float(dtype, [&]<class T>(T x) { return wide_affine ? body(x, float{}) : body(x, x); });
+}
 
 inline bool all_have_vector_rows(const KernelSpec& spec) {
   for (const std::optional<Layout>& operand : spec.operands) {
@@ -103,6 +143,7 @@ struct NormProblem {
   bool unit_length = false;
   NormWork work = NormWork::kWhole;
   MomentsLayout moments{};
+  bool wide_affine = false;
 
   // What the centred values are multiplied by.
   __device__ __forceinline__ float scale(float variance) const {

@@ -59,6 +59,12 @@ def is_autoencoder(model: torch.nn.Module) -> bool:
     return any(cls.__module__.startswith(_DIFFUSERS_AUTOENCODERS) for cls in type(model).__mro__)
 
 
+def only_drives_training(cls: type) -> bool:
+    """DeepSpeed hangs its engine and its optimizer's records on a model and its weights, which never read them."""
+    is_layer = issubclass(cls, torch.nn.Module) and cls.__name__ not in _PARALLEL_WRAPPERS
+    return cls.__module__.startswith(("deepspeed.runtime.", "deepspeed.utils.")) and not is_layer
+
+
 def innermost_home(model: torch.nn.Module, method: str) -> tuple[dict[str, Any], str]:
     """The table and key through which a method is called, once any hooks have run.
 

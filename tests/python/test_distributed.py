@@ -35,4 +35,4 @@ def test_model_accelerated_before_or_after_it_is_wrapped_learns_what_plain_does(
     assert result["error"] <= FLOAT32_TOLERANCE
     assert result["disagreement"] == 0
     assert result["counts"] == [6, 0, 0]
-    assert result["replays"] >= 4
+    assert result["replays"] >= 4, result["notes"]

@@ -79,6 +79,7 @@ def compare(train, *options):
             "change": float(change.norm()),
             "counts": [report.backward_passes, report.plain_calls, report.fallback_ops.total()],
             "replays": report.replays,
+            "notes": list(report.notes),
         }
     return results
 

@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch.nn.modules import module as torch_module
 
+from headrace import hosts
 from headrace._core import Reading, Snapshot, Trail
 
 # They change as the program runs, and no result depends on them.
@@ -46,6 +47,7 @@ _UNCHANGING = (
     np.ufunc,
     torch._ops.OperatorBase,
     torch._ops.OpOverloadPacket,
+    *([torch.distributed.ProcessGroup] if torch.distributed.is_available() else []),
 )
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType)
 # Built-in types whose state these attributes show in full.
@@ -89,7 +91,7 @@ def _classify(cls: type) -> tuple[Reading, Sequence[str], bool]:
         return (Reading.OBJECT if attributes else Reading.IGNORED), attributes, False
     if issubclass(cls, torch.Tensor):
         return Reading.TENSOR, (), True
-    if issubclass(cls, _IGNORED):
+    if issubclass(cls, _IGNORED) or hosts.only_drives_training(cls):
         return Reading.IGNORED, (), False
     if issubclass(cls, _UNCHANGING) or cls.__module__ == "typing":
         return Reading.IDENTITY, (), False

@@ -6,6 +6,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 build=$root/build
 cuda_packages=$venv/cuda
+vulkan_packages=$venv/vulkan
 
 say() { printf '%s\n' "$*" >&2; }
 stop() { say "headrace: $*"; exit 1; }
@@ -127,6 +128,51 @@ provide_nvcc() {
   echo "$packaged"
 }
 
+# Installs programs from conda-forge in .venv, if the machine has a client for it.
+conda_install() {
+  local client verb=create
+  client=$(command -v micromamba || command -v mamba || command -v conda) || return 1
+  [[ ! -d $vulkan_packages/conda-meta ]] || verb=install
+  say "Installing from conda-forge: $*"
+  "$client" "$verb" --quiet --yes --prefix "$vulkan_packages" --override-channels --channel conda-forge "$@" </dev/null >&2
+}
+
+# Prints the path of a shader compiler that knows cooperative matrices, which glslang does from release 13.
+find_recent_glslang() {
+  local glslang
+  for glslang in "$vulkan_packages/bin/glslang" glslang glslangValidator; do
+    if [[ $("$glslang" --version 2>/dev/null) =~ Glslang\ Version:\ [0-9]+:([0-9]+) ]] && ((BASH_REMATCH[1] >= 13)); then
+      command -v "$glslang"
+      return
+    fi
+  done
+  return 1
+}
+
+# Tries once for what the Vulkan back end is built with. Whatever cannot be had, CMake does without, and says so.
+provide_shader_compiler() {
+  local stamp=$venv/tried-shader-compiler packages=()
+  [[ ! -f $stamp ]] || return 0
+  [[ -f /usr/include/vulkan/vulkan_core.h ]] || packages+=(libvulkan-dev)
+  have glslang || have glslangValidator || packages+=(glslang-tools)
+  if ((${#packages[@]})) && ! apt_install "${packages[@]}"; then
+    conda_install glslang libvulkan-headers || true
+  elif ! find_recent_glslang >/dev/null; then
+    conda_install glslang || true
+  fi
+  touch "$stamp"
+}
+
+# Mesa's software driver and the validation layers. Debian 12's have no cooperative matrices, and conda-forge's do.
+provide_vulkan_test_drivers() {
+  local packages
+  mapfile -t packages < <(missing_packages libvulkan1 mesa-vulkan-drivers vulkan-validationlayers)
+  ((${#packages[@]} == 0)) || apt_install "${packages[@]}" || true
+  compgen -G "$vulkan_packages/share/vulkan/icd.d/lvp_icd*" >/dev/null ||
+    conda_install 'mesa-lavapipe>=26' vulkan-validation-layers || true
+  export HEADRACE_MATRIX_DRIVER=$vulkan_packages
+}
+
 compiler_jobs() {
   local by_memory cores
   by_memory=$(awk '/^MemAvailable:/ { print int($2 / 2000000) }' /proc/meminfo)
@@ -136,13 +182,17 @@ compiler_jobs() {
 
 # Builds one target. The CUDA back end is included where there is a GPU; HEADRACE_CUDA=ON or OFF overrides that.
 build_native() {
-  local cuda=${HEADRACE_CUDA:-$(has_gpu && echo ON || echo OFF)} nvcc
+  local cuda=${HEADRACE_CUDA:-$(has_gpu && echo ON || echo OFF)} nvcc glslang
   local options=(-G Ninja -S "$root" -B "$build" -DHEADRACE_PYTHON=ON -DHEADRACE_TESTS=ON -DHEADRACE_CUDA="$cuda"
     -DPython_EXECUTABLE="$venv/bin/python")
   [[ $cuda == ON || $cuda == OFF ]] || stop "HEADRACE_CUDA is '$cuda'; use ON or OFF."
   if [[ $cuda == ON ]]; then
     nvcc=$(provide_nvcc) || exit
     options+=(-DCMAKE_CUDA_COMPILER="$nvcc")
+  fi
+  provide_shader_compiler
+  if glslang=$(find_recent_glslang || command -v glslang || command -v glslangValidator); then
+    options+=(-DHEADRACE_GLSLANG="$glslang")
   fi
   if [[ ! -f $build/options || $(<"$build/options") != "${options[*]}" ]]; then
     say "Building Headrace (CUDA back end: $cuda)"

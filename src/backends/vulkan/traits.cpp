@@ -22,6 +22,10 @@ bool force_limit(std::string_view name, int64_t value, int least_lanes, int most
     if (value == 0) traits.matrix.reset();
     return true;
   }
+  if (name == "narrow_sums") {
+    if (traits.matrix && value == 0) traits.matrix->has_narrow_sums = false;
+    return true;
+  }
   if (name == "float64") {
     traits.has_float64 = traits.has_float64 && value != 0;
     return true;
@@ -31,6 +35,7 @@ bool force_limit(std::string_view name, int64_t value, int least_lanes, int most
     return value >= least_lanes && value <= most_lanes && std::has_single_bit(static_cast<uint64_t>(value));
   }
   if (name == "accumulators") return lower(traits.accumulators, value, 32);
+  if (name == "units") return lower(traits.units, value, 1);
   if (name == "shared") return lower(traits.shared_bytes, value, 32 << 10);
   if (name == "threads") return lower(traits.most_threads, value, 256);
   if (name == "groups") return lower(traits.most_groups, value, 1);
@@ -55,8 +60,8 @@ void force_limits(std::string_view text, int least_lanes, int most_lanes, Traits
       continue;
     }
     throw DeviceError(fmt::format(
-        "HEADRACE_VULKAN_LIMITS cannot hold \"{}\". It takes, between commas: matrices=0, float64=0, lanes={} to {}, "
-        "accumulators=32 or more, shared=32768 or more, threads=256 or more, groups=N, buffer=16777216 or more, "
+        "HEADRACE_VULKAN_LIMITS cannot hold \"{}\". It takes, between commas: matrices=0, narrow_sums=0, float64=0, lanes={} to {}, "
+        "units=N, accumulators=32 or more, shared=32768 or more, threads=256 or more, groups=N, buffer=16777216 or more, "
         "memory=BYTES and flops=N.",
         item, least_lanes, most_lanes));
   }
@@ -64,7 +69,7 @@ void force_limits(std::string_view text, int least_lanes, int most_lanes, Traits
 
 std::string describe_path(const Traits& traits) {
   if (!traits.matrix) return fmt::format("no matrix units, {} lanes", traits.lanes);
-  const auto [rows, columns, depth] = *traits.matrix;
+  const auto [rows, columns, depth, has_narrow_sums] = *traits.matrix;
   return fmt::format("{}x{}x{} matrices, {} lanes", rows, columns, depth, traits.lanes);
 }
 

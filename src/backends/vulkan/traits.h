@@ -11,6 +11,7 @@ namespace headrace::vulkan {
 // A cooperative product of float16 [rows, depth] and [depth, columns], summed in float32.
 struct MatrixShape {
   int rows = 16, columns = 16, depth = 16;
+  bool has_narrow_sums = true;  // They may also be float16.
 };
 
 struct Traits {

@@ -50,7 +50,7 @@ struct Properties {
   }
 };
 
-// The largest shape whose sums may be float32, and also float16, as which attention stores its probabilities.
+// The largest shape whose sums may be float32.
 std::optional<MatrixShape> choose_matrix(const Api& api, VkPhysicalDevice device) {
   const auto list = reinterpret_cast<ListMatrixProperties>(
       api.GetInstanceProcAddr(api.instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"));
@@ -65,11 +65,9 @@ std::optional<MatrixShape> choose_matrix(const Api& api, VkPhysicalDevice device
     if (it.c_type == it.kFloat32) wide.emplace(it.rows, it.columns, it.depth);
     if (it.c_type == it.kFloat16) narrow.emplace(it.rows, it.columns, it.depth);
   }
-  for (auto shape = wide.rbegin(); shape != wide.rend(); ++shape) {
-    const auto [rows, columns, depth] = *shape;
-    if (narrow.contains(*shape)) return MatrixShape{int(rows), int(columns), int(depth)};
-  }
-  return {};
+  if (wide.empty()) return {};
+  const auto [rows, columns, depth] = *wide.rbegin();
+  return MatrixShape{int(rows), int(columns), int(depth), narrow.contains(*wide.rbegin())};
 }
 
 // A family without graphics runs beside the desktop's drawing rather than in its way. That is sure only on AMD.
@@ -95,6 +93,15 @@ int64_t device_memory_bytes(const Api& api, const Adapter& adapter) {
   return bytes;
 }
 
+// Only float16 needs the control, but some devices must have it on for other widths too: ANV rounds all alike, and
+// RADV treats float16 and float64 alike.
+FloatWidths for_float16(std::array<VkBool32, 3> offered, VkShaderFloatControlsIndependence independence) {
+  const bool ties_32 = independence == VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
+  const bool ties_64 = independence != VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_ALL;
+  if (offered[0] == 0 || (ties_32 && offered[1] == 0)) return {};
+  return {true, ties_32, ties_64 && offered[2] != 0};
+}
+
 void read_properties(const Properties& properties, Adapter& adapter) {
   const auto& [all, v11, v12, v13, pci, amd, nvidia] = properties;
   const VkPhysicalDeviceLimits& limits = all.properties.limits;
@@ -106,11 +113,12 @@ void read_properties(const Properties& properties, Adapter& adapter) {
   adapter.least_lanes = std::max<int>(8, int(chooses_lanes ? v13.minSubgroupSize : v11.subgroupSize));
   adapter.most_lanes = std::min<int>(64, int(chooses_lanes ? v13.maxSubgroupSize : v11.subgroupSize));
   adapter.table_alignment_bytes = std::max<int64_t>(16, int64_t(limits.minUniformBufferOffsetAlignment));
-  adapter.keeps_nan16 = v12.shaderSignedZeroInfNanPreserveFloat16;
-  adapter.keeps_nan32 = v12.shaderSignedZeroInfNanPreserveFloat32;
-  adapter.keeps_nan64 = v12.shaderSignedZeroInfNanPreserveFloat64;
-  adapter.rounds_even16 = v12.shaderRoundingModeRTEFloat16;
-  adapter.keeps_subnormal16 = v12.shaderDenormPreserveFloat16;
+  adapter.keeps_nan = {v12.shaderSignedZeroInfNanPreserveFloat16 != 0, v12.shaderSignedZeroInfNanPreserveFloat32 != 0,
+                       v12.shaderSignedZeroInfNanPreserveFloat64 != 0};
+  adapter.rounds_to_even = for_float16({v12.shaderRoundingModeRTEFloat16, v12.shaderRoundingModeRTEFloat32,
+                                        v12.shaderRoundingModeRTEFloat64}, v12.roundingModeIndependence);
+  adapter.keeps_subnormals = for_float16({v12.shaderDenormPreserveFloat16, v12.shaderDenormPreserveFloat32,
+                                          v12.shaderDenormPreserveFloat64}, v12.denormBehaviorIndependence);
 
   Traits& traits = adapter.traits;
   // Intel's threads have the same registers however many lanes share them, so there fewer lanes hold larger tiles.

@@ -1,6 +1,7 @@
 // The machine's Vulkan devices, before any is opened: what each can do, or why it cannot be used.
 #pragma once
 
+#include <array>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,9 @@ struct Features {
   std::vector<std::pair<const char*, VkBool32*>> required();
 };
 
+// For 16, 32 and 64 bits.
+using FloatWidths = std::array<bool, 3>;
+
 struct Adapter {
   VkPhysicalDevice handle = nullptr;
   std::string name, driver;
@@ -35,8 +39,8 @@ struct Adapter {
   uint32_t queue_family = 0;
   int64_t table_alignment_bytes = 256;
   bool reports_budget = false;
-  // Which float controls it offers. Without them a compiler may drop NaNs, and round to float16 towards zero.
-  bool keeps_nan16 = false, keeps_nan32 = false, keeps_nan64 = false, rounds_even16 = false, keeps_subnormal16 = false;
+  // Which float controls to ask for. Without them a compiler may drop NaNs, and round to float16 towards zero.
+  FloatWidths keeps_nan{}, rounds_to_even{}, keeps_subnormals{};
 
   bool is_software() const { return type == VK_PHYSICAL_DEVICE_TYPE_CPU; }
   // Its memory is the host's.

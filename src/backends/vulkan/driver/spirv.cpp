@@ -50,16 +50,16 @@ std::vector<uint32_t> shader_code(std::string_view name, const Adapter& adapter)
     after_entry = at + (words[at] >> 16);
   }
   std::vector<uint32_t> capabilities, modes;
-  const auto ask = [&](bool offered, FloatControl control, uint32_t width) {
-    if (!offered || !widths.contains(width)) return;
-    capabilities.insert(capabilities.end(), {2 << 16 | kOpCapability, control.capability});
-    modes.insert(modes.end(), {4 << 16 | kOpExecutionMode, entry, control.mode, width});
+  const auto ask = [&](const FloatWidths& wanted, FloatControl control) {
+    for (uint32_t i = 0; i < wanted.size(); ++i) {
+      if (!wanted[i] || !widths.contains(16U << i)) continue;
+      capabilities.insert(capabilities.end(), {2 << 16 | kOpCapability, control.capability});
+      modes.insert(modes.end(), {4 << 16 | kOpExecutionMode, entry, control.mode, 16U << i});
+    }
   };
-  ask(adapter.keeps_nan16, kKeepNan, 16);
-  ask(adapter.keeps_nan32, kKeepNan, 32);
-  ask(adapter.keeps_nan64, kKeepNan, 64);
-  ask(adapter.rounds_even16, kRoundToEven, 16);
-  ask(adapter.keeps_subnormal16, kKeepSubnormals, 16);
+  ask(adapter.keeps_nan, kKeepNan);
+  ask(adapter.rounds_to_even, kRoundToEven);
+  ask(adapter.keeps_subnormals, kKeepSubnormals);
   std::vector<uint32_t> code(words.begin(), words.end());
   code.insert(code.begin() + static_cast<ptrdiff_t>(after_entry), modes.begin(), modes.end());
   code.insert(code.begin() + kHeaderWords, capabilities.begin(), capabilities.end());

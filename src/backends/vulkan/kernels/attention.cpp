@@ -20,7 +20,8 @@ struct MatrixTile {
   int64_t subgroups, rows, keys;
 
   int64_t own_vectors(const MatrixShape& matrix) const {
-    return std::max<int64_t>(rows * (keys / 8 + 1), matrix.rows * (matrix.columns / 4 + 1));
+    const int64_t weights = rows * (keys / 8 + 1), strip = int64_t{matrix.rows} * (matrix.columns / 4 + 1);
+    return matrix.has_narrow_sums ? std::max(weights, strip) : weights + strip;
   }
 };
 
@@ -77,7 +78,9 @@ void add_flash(const Attention& op, const KernelSpec& spec, const std::optional<
     constants.add(ceil_div(size, 32 * slices));
     recipe.name += "_fma";
   }
-  recipe.add({.shader = tile ? "attention_matrix" : "attention_fma",
+  recipe.add({.shader = !tile                                   ? "attention_fma"
+                        : recipe.traits.matrix->has_narrow_sums ? "attention_matrix"
+                                                                : "attention_wide_matrix",
               .threads = static_cast<uint32_t>(tile ? tile->subgroups * recipe.traits.lanes : 128),
               .constants = constants,
               .groups = batch * heads * tiles * slices,

@@ -30,9 +30,10 @@ std::optional<MatrixTile> choose_matrix_tile(int64_t size, int64_t queries, int6
   if (const char* text = getenv("VK_ATTENTION")) {
     MatrixTile forced{};
     sscanf(text, "%ld,%ld,%ld", &forced.subgroups, &forced.rows, &forced.keys);
-    if ((2 * forced.keys * (size / 8 + 1) + forced.subgroups * forced.own_vectors(*traits.matrix)) * 16 <= traits.shared_bytes) return forced;
+    if (((getenv("VK_VARIANT") && atoi(getenv("VK_VARIANT")) & 4 ? 4 : 2) * forced.keys * (size / 8 + 1) + forced.subgroups * forced.own_vectors(*traits.matrix)) * 16 <= traits.shared_bytes) return forced;
+    throw InternalError("no fit");
   }
-  for (const MatrixTile tile : {MatrixTile{4, 32, 32}, {4, 16, 64}, {4, 16, 32}, {4, 16, 16}, {8, 8, 16}}) {
+  for (const MatrixTile tile : {MatrixTile{4, 16, 32}, {4, 16, 16}, {8, 8, 16}}) {
     const int64_t vectors = 2 * tile.keys * (size / 8 + 1) + tile.subgroups * tile.own_vectors(*traits.matrix);
     const bool is_last = tile.rows == traits.matrix->rows && tile.keys == 16;
     const bool has_registers = tile.rows * (size + tile.keys) <= int64_t{traits.accumulators} * traits.lanes;
@@ -72,7 +73,7 @@ void add_flash(const Attention& op, const KernelSpec& spec, const std::optional<
     const MatrixShape& matrix = *recipe.traits.matrix;
     constants.add(std::array{round_up(size, 16), tile->rows, tile->keys, tile->own_vectors(matrix)});
     constants.add(std::array<int, 6>{});  // Up to the constants of matrices.glsl.
-    constants.add(std::array{matrix.rows, matrix.columns, matrix.depth});
+    constants.add(std::array{matrix.rows, matrix.columns, matrix.depth, 0, getenv("VK_VARIANT") ? atoi(getenv("VK_VARIANT")) : 0});
     recipe.name += fmt::format("_matrix_{}x{}", tile->subgroups * tile->rows, tile->keys);
   } else {
     constants.add(ceil_div(size, 32 * slices));

@@ -100,7 +100,7 @@ std::string add_tiled_product(const Product& product, Recipe& recipe, Address* k
       dispatch_of(sizes.uses_matrices ? "product_matrix" : "product_fma", product, true, !makes_sums, sums, tiling);
   const MatrixShape matrix = recipe.traits.matrix.value_or(MatrixShape{});
   append(Words(makes_sums, tile.rows, tile.columns, tile.part_rows, tile.part_columns, tile.row_vectors, tiling.stages,
-               tiling.shared_vectors, matrix.rows, matrix.columns, matrix.depth, tile.has_halo),
+               tiling.shared_vectors, matrix.rows, matrix.columns, matrix.depth, tile.has_halo, getenv("VK_VARIANT") ? atoi(getenv("VK_VARIANT")) : 0),
          multiplying.constants);
   multiplying.threads = tiling.threads;
   multiplying.groups =

@@ -12,11 +12,11 @@ namespace headrace::vulkan {
 namespace {
 
 constexpr Tile kMatrixTiles[] = {
-    {128, 128, 64, 64, 4, 1},   {128, 128, 64, 32, 4, 0.85}, {128, 64, 64, 32, 4, 0.75}, {64, 64, 32, 32, 4, 0.5},
-    {128, 32, 32, 32, 4, 0.45}, {64, 64, 32, 16, 4, 0.4},    {64, 64, 16, 16, 4, 0.3},   {64, 32, 16, 16, 4, 0.25},
+    {128, 128, 64, 32, 4, 0.7}, {128, 64, 32, 32, 8, 0.6}, {64, 64, 32, 32, 4, 0.45}, {64, 32, 16, 16, 4, 0.2},
+    {256, 128, 64, 64, 4, 1.4, true}, {128, 128, 64, 32, 4, 1.1, true}, {128, 16, 16, 16, 4, 0.3, true},
 };
 constexpr Tile kFmaTiles[] = {
-    {128, 128, 8, 8, 4, 1}, {128, 64, 8, 8, 4, 0.95}, {64, 64, 4, 8, 4, 0.75}, {128, 32, 4, 8, 4, 0.7}};
+    {128, 64, 8, 8, 8, 1}, {64, 64, 4, 8, 4, 0.75}, {128, 32, 4, 8, 4, 0.7}};
 
 // In one core's cycles.
 constexpr double kMatrixProductsPerCycle = 640, kFmaProductsPerCycle = 80;
@@ -28,12 +28,14 @@ std::optional<Tiling> fit(const Tile& tile, bool uses_matrices, const Traits& tr
   const int64_t parts = tile.rows / tile.part_rows * (tile.columns / tile.part_columns);
   const int64_t lanes = uses_matrices ? traits.lanes : 1;
   const int64_t halo_vectors = tile.has_halo ? (tile.rows / kHaloLine + 2) * (kHaloLine + 2) * (tile.row_vectors + 1) : 0;
-  const int64_t stage_vectors = ((tile.has_halo ? 0 : tile.rows) + tile.columns) * (tile.row_vectors + 1);
+  const auto vectors = [&](int64_t stages) {
+    return halo_vectors + ((tile.has_halo ? 0 : tile.rows) + tile.columns) * (stages * tile.row_vectors + 1);
+  };
   const int64_t strip_vectors = uses_matrices ? parts * traits.matrix->rows * (tile.part_columns / 4 + 1) : 0;
-  Tiling tiling{tile, parts * lanes, (halo_vectors + 2 * stage_vectors) * kVectorBytes <= traits.shared_bytes ? 2 : 1};
+  Tiling tiling{tile, parts * lanes, vectors(2) * kVectorBytes <= traits.shared_bytes ? 2 : 1};
   if (getenv("VK_ONE_STAGE")) tiling.stages = 1;
-  tiling.shared_vectors = std::max(halo_vectors + tiling.stages * stage_vectors, strip_vectors);
-  if (tile.part_rows * tile.part_columns > traits.accumulators * lanes || tiling.threads > traits.most_threads ||
+  tiling.shared_vectors = std::max(vectors(tiling.stages), strip_vectors);
+  if ((!getenv("VK_TILE") && tile.part_rows * tile.part_columns > traits.accumulators * lanes) || tiling.threads > traits.most_threads ||
       tiling.shared_vectors * kVectorBytes > traits.shared_bytes) {
     return {};
   }

@@ -1,7 +1,7 @@
 // Flash attention on matrix units: float16 operands and weights, float32 scores and sums.
 //
 // Vulkan does not say which lane holds which element of a matrix, so a row's maximum costs a trip through shared memory.
-// Scores are therefore measured from a maximum that is allowed to lag, and that trip is made only when one exceeds it by
+// Scores are therefore measured from a maximum that is allowed to lag, and that trip is made only when the weights grow
 // enough to endanger float16. Everything else works on a lane's own elements.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
@@ -15,7 +15,7 @@ layout(constant_id = 7) const uint kKeys = 64;  // In each step.
 layout(constant_id = 8) const uint kOwnVectors = 256;
 
 const uint kDown = kRows / kM, kAcross = kKeys / kN, kDeep = kSize / kK, kWide = kSize / kN;
-const uint kVectors = kSize / 8, kStride = kVectors + 1, kValuesStart = kKeys * kStride, kOwnStart = 2 * kValuesStart;
+const uint kVectors = kSize / 8, kStride = kVectors + 1, kValuesStart = kKeys * kStride, kStages = (kVariant & 4) != 0 ? 2 : 1, kOwnStart = 2 * kStages * kValuesStart;
 const uint kLoads = (kKeys * kVectors + kThreads - 1) / kThreads;
 const uint kWeightStride = kKeys / 8 + 1, kSumsStride = kN / 4 + 1;
 // An additive mask may hold the lowest float, which only a difference can be scaled from.
@@ -74,9 +74,9 @@ void fetch(uint first_key) {
   }
 }
 
-void stash() {
+void stash(uint stage_start) {
   UNROLL for (uint i = 0; i < kLoads; ++i) {
-    const uint slot = THREAD + i * kThreads, index = slot / kVectors * kStride + slot % kVectors;
+    const uint slot = THREAD + i * kThreads, index = stage_start + slot / kVectors * kStride + slot % kVectors;
     if (kKeys * kVectors % kThreads != 0 && slot >= kKeys * kVectors) continue;
     tile[index] = fetched_keys[i];
     tile[kValuesStart + index] = fetched_values[i];
@@ -106,6 +106,47 @@ void load_queries(uint first_query) {
   }
 }
 
+SUMS tops[kDown], totals[kDown], sums[kDown * kWide], scores[kDown * kAcross];
+
+// Puts the scores' weights in shared memory, and adds them up. True if they are so large that the tops must rise.
+bool weigh(float factor, out SUMS more[kDown]) {
+  float largest = 0;
+  UNROLL for (uint i = 0; i < kDown; ++i) {
+    UNROLL for (uint j = 0; j < kAcross; ++j) {
+      SUMS weights = scores[i * kAcross + j];
+      EACH_ELEMENT(e, weights) {
+        precise const float below = fma(weights[e], factor, -tops[i][e]);
+        weights[e] = weight_of(below);
+      }
+      if (j == 0) more[i] = weights;
+      else more[i] += weights;
+      store_weights(weights, OWN + i * kM * kWeightStride + j * kN / 8);
+    }
+    EACH_ELEMENT(e, more[0]) largest = max(largest, more[i][e]);
+  }
+  return largest > 1024;
+}
+
+void raise_tops(float factor) {
+  subgroup_sync();
+  UNROLL for (uint i = 0; i < kDown; ++i) {
+    SUMS peaks = scores[i * kAcross];
+    EACH_ELEMENT(e, peaks) {
+      UNROLL for (uint j = 1; j < kAcross; ++j) peaks[e] = max(peaks[e], scores[i * kAcross + j][e]);
+      peaks[e] *= factor;
+    }
+    peaks = reduce_rows(peaks, false);
+    EACH_ELEMENT(e, peaks) {
+      const float top = max(tops[i][e], peaks[e]);
+      precise const float drop = tops[i][e] - top;
+      const float kept = weight_of(drop);
+      tops[i][e] = top;
+      totals[i][e] *= kept;
+      UNROLL for (uint j = 0; j < kWide; ++j) sums[i * kWide + j][e] *= kept;
+    }
+  }
+}
+
 void main() {
   image = GROUP;
   const uint tile_rows = kThreads / kLanes * kRows, tile_start = take(image, tiles) * tile_rows;
@@ -115,7 +156,6 @@ void main() {
   if (scales[0] != 0) full_scale *= load(kFloat32, scales[0], 0) * load(kFloat32, scales[1], 0);
   fetch(0);
   load_queries(first_query);
-  SUMS tops[kDown], totals[kDown], sums[kDown * kWide];
   UNROLL for (uint i = 0; i < kDown; ++i) {
     tops[i] = SUMS(kLowest);
     totals[i] = SUMS(0);
@@ -124,16 +164,16 @@ void main() {
 
   const uint end = kMask == kCausal ? min(keys, tile_start + tile_rows) : keys;
   [[dont_unroll]] for (uint first_key = 0; first_key < end; first_key += kKeys) {
-    barrier();
-    stash();
+    const uint stage_start = first_key / kKeys % kStages * 2 * kValuesStart;
+    if (kStages == 1) barrier();
+    stash(stage_start);
     barrier();
     fetch(first_key + kKeys);
-    SUMS scores[kDown * kAcross];
     UNROLL for (uint i = 0; i < kDown * kAcross; ++i) scores[i] = SUMS(0);
     UNROLL for (uint k = 0; k < kDeep; ++k) {
       UNROLL for (uint j = 0; j < kAcross; ++j) {
         RIGHT right;
-        coopMatLoad(right, tile, j * kN * kStride + k * kK / 8, kStride, BY_COLUMNS);
+        coopMatLoad(right, tile, stage_start + j * kN * kStride + k * kK / 8, kStride, BY_COLUMNS);
         UNROLL for (uint i = 0; i < kDown; ++i) {
           scores[i * kAcross + j] = coopMatMulAdd(query_parts[i * kDeep + k], right, scores[i * kAcross + j]);
         }
@@ -154,42 +194,12 @@ void main() {
       }
     }
 
-    SUMS peaks[kDown];
-    bool outgrows = false;
-    UNROLL for (uint i = 0; i < kDown; ++i) {
-      peaks[i] = scores[i * kAcross];
-      EACH_ELEMENT(e, peaks[0]) {
-        float peak = peaks[i][e];
-        UNROLL for (uint j = 1; j < kAcross; ++j) peak = max(peak, scores[i * kAcross + j][e]);
-        peaks[i][e] = peak *= factor;
-        outgrows = outgrows || peak - tops[i][e] > 8;
-      }
+    SUMS more[kDown];
+    if (subgroupAny(weigh(factor, more))) {
+      raise_tops(factor);
+      weigh(factor, more);
     }
-    if (subgroupAny(outgrows)) {
-      UNROLL for (uint i = 0; i < kDown; ++i) {
-        const SUMS row_peaks = reduce_rows(peaks[i], false);
-        EACH_ELEMENT(e, row_peaks) {
-          const float top = max(tops[i][e], row_peaks[e]);
-          precise const float drop = tops[i][e] - top;
-          const float kept = weight_of(drop);
-          tops[i][e] = top;
-          totals[i][e] *= kept;
-          UNROLL for (uint j = 0; j < kWide; ++j) sums[i * kWide + j][e] *= kept;
-        }
-      }
-    }
-
-    UNROLL for (uint i = 0; i < kDown; ++i) {
-      UNROLL for (uint j = 0; j < kAcross; ++j) {
-        SUMS weights = scores[i * kAcross + j];
-        EACH_ELEMENT(e, weights) {
-          precise const float below = fma(weights[e], factor, -tops[i][e]);
-          weights[e] = weight_of(below);
-        }
-        totals[i] += weights;
-        store_weights(weights, OWN + i * kM * kWeightStride + j * kN / 8);
-      }
-    }
+    UNROLL for (uint i = 0; i < kDown; ++i) totals[i] += more[i];
     subgroup_sync();
     UNROLL for (uint k = 0; k < kKeys / kK; ++k) {
       LEFT left[kDown];
@@ -198,7 +208,7 @@ void main() {
       }
       UNROLL for (uint j = 0; j < kWide; ++j) {
         RIGHT right;
-        coopMatLoad(right, tile, kValuesStart + k * kK * kStride + j * kN / 8, kStride, BY_ROWS);
+        coopMatLoad(right, tile, stage_start + kValuesStart + k * kK * kStride + j * kN / 8, kStride, BY_ROWS);
         UNROLL for (uint i = 0; i < kDown; ++i) sums[i * kWide + j] = coopMatMulAdd(left[i], right, sums[i * kWide + j]);
       }
     }

@@ -122,9 +122,3 @@ void store_run(uint type, bool aligned, uint64_t base, uint index, uint left, ve
 bvec4 is_within(uint left) { return lessThan(uvec4(0, 1, 2, 3), uvec4(left)); }
 float sum_of(vec4 x) { return (x.x + x.y) + (x.z + x.w); }
 float max_of(vec4 x) { return max(max(x.x, x.y), max(x.z, x.w)); }
-
-// Makes what this subgroup's lanes wrote to shared memory visible to each other.
-void subgroup_sync() {
-  subgroupMemoryBarrierShared();
-  subgroupBarrier();
-}

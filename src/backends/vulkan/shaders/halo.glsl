@@ -2,7 +2,7 @@
 // rectangle reads of some channels is fetched once, and each tap multiplies a shifted view of it. A split takes
 // `split_depth` vectors of the channels.
 const uint kLine = 16, kHaloLine = kLine + 2, kLines = kTileRows / kLine, kHaloPixels = (kLines + 2) * kHaloLine;
-const uint kHaloLoads = (kHaloPixels + kRowsAtOnce - 1) / kRowsAtOnce;
+const uint kHaloStride = kRowVectors + 1, kHaloLoads = (kHaloPixels + kRowsAtOnce - 1) / kRowsAtOnce;
 
 Pixel find_corner() {
   uint image = first_row / kTileRows;
@@ -10,18 +10,28 @@ Pixel find_corner() {
   return Pixel(plane, image, y * kLines, x * kLine);
 }
 
+Row find_row(Pixel corner, uint line, uint place) {
+  const Pixel at = Pixel(plane, corner.image, corner.y + line, corner.x + place);
+  return Row(at, (at.image * height.value + at.y) * width.value + at.x, at.y < height.value && at.x < width.value);
+}
+
 uint halo_indices[kHaloLoads];
 uvec4 halo_vectors[kHaloLoads];
 
-void fetch_halo(bool is_inside, uint position) {
+void fetch_halo(uint position, uint end) {
   UNROLL for (uint i = 0; i < kHaloLoads; ++i) {
-    halo_vectors[i] = uvec4(0);
-    if (is_inside && halo_indices[i] != kPadding) halo_vectors[i] = load_vector(a, halo_indices[i] + position);
+    halo_vectors[i] = fetch(position < end && halo_indices[i] != kPadding, a, halo_indices[i] + position);
+  }
+}
+
+void stash_halo() {
+  UNROLL for (uint i = 0; i < kHaloLoads; ++i) {
+    const uint slot = first_slot() + i * kRowsAtOnce;
+    if (i + 1 < kHaloLoads || slot < kHaloPixels) stash(slot * kHaloStride + OWN_VECTOR, halo_vectors[i]);
   }
 }
 
 void run_through_halos(Pixel corner) {
-  const uint vector = THREAD % kRowVectors, taps = taps_x.value * taps_y.value;
   UNROLL for (uint i = 0; i < kHaloLoads; ++i) {
     const uint slot = first_slot() + i * kRowsAtOnce;
     Pixel at = find_window(corner);
@@ -30,31 +40,35 @@ void run_through_halos(Pixel corner) {
     halo_indices[i] = slot < kHaloPixels && all(lessThan(uvec2(at.y, at.x), a_size)) ? index_of(a_rows, at) : kPadding;
   }
   find_columns();
+  const uint taps = taps_x.value * taps_y.value, columns_start = kHaloPixels * kHaloStride;
   const uint begin = split * split_depth, end = min(channels, begin + split_depth);
-  fetch_halo(begin + vector < end, begin + vector);
-  fetch_columns(begin + vector < end, begin + vector);
+  fetch_halo(begin + OWN_VECTOR, end);
+  fetch_columns(begin + OWN_VECTOR < end, begin + OWN_VECTOR);
+  stash_halo();
+  stash_columns(columns_start);
+  barrier();
+  fetch_columns(begin + OWN_VECTOR < end, channels + begin + OWN_VECTOR);
+  begin_step(0, columns_start);
   uint stage_start = 0;
   [[dont_unroll]] for (uint first = begin; first < end; first += kRowVectors) {
-    barrier();
-    UNROLL for (uint i = 0; i < kHaloLoads; ++i) {
-      const uint slot = first_slot() + i * kRowsAtOnce;
-      if (i + 1 < kHaloLoads || slot < kHaloPixels) stash(slot * kRowStride + vector, halo_vectors[i]);
-    }
-    const uint next = first + kRowVectors + vector;
-    fetch_halo(next < end, next);
-    uint x = 0, shift = 0;
-    [[dont_unroll]] for (uint tap = 1; tap <= taps; ++tap) {
-      if (kStages == 1 && tap > 1) barrier();
-      stash_columns(kHaloPixels * kRowStride + stage_start);
-      const uint position = tap < taps ? first + vector : next;
-      fetch_columns(position < end, (tap < taps ? tap * channels : 0) + position);
+    const uint own = first + OWN_VECTOR;
+    uint shift = 0, x = 0;
+    fetch_halo(own + kRowVectors, end);
+    // Tap `next` is stashed while the one before it is multiplied, and the one after it is fetched.
+    [[dont_unroll]] for (uint next = 1; next <= taps; ++next) {
+      continue_step(shift * kHaloStride, columns_start + stage_start);
+      if (kStages == 1 || next == taps) barrier();
+      if (next == taps) stash_halo();
+      stage_start = next_stage(stage_start);
+      stash_columns(columns_start + stage_start);
       barrier();
-      multiply((shift + x) * kRowStride, kHaloPixels * kRowStride + stage_start);
-      if (kStages == 2) stage_start = kTileColumns * kRowStride - stage_start;
-      if (++x == taps_x.value) {
-        x = 0;
-        shift += kHaloLine;
-      }
+      const bool wraps = next + 1 >= taps;
+      const uint position = wraps ? own + kRowVectors : own;
+      fetch_columns(position < end, (wraps ? next + 1 - taps : next + 1) * channels + position);
+      x = x + 1 == taps_x.value ? 0 : x + 1;
+      shift = next == taps ? 0 : x == 0 ? shift + kHaloLine + 1 - taps_x.value : shift + 1;
+      begin_step(shift * kHaloStride, columns_start + stage_start);
+      end_step();
     }
   }
 }

@@ -9,3 +9,15 @@ layout(constant_id = 17) const uint kK = 16;
 #define NARROW_SUMS coopmat<float16_t, gl_ScopeSubgroup, kM, kN, gl_MatrixUseAccumulator>
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
+
+layout(constant_id = 19) const uint kVariant = 0;
+
+// Makes what this subgroup's lanes wrote to shared memory visible to each other.
+void subgroup_sync() {
+  if ((kVariant & 2) != 0) {
+    subgroupMemoryBarrierShared();
+    subgroupBarrier();
+    return;
+  }
+  controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+}

@@ -5,9 +5,8 @@
 #include "common.glsl"
 #include "product.glsl"
 #include "tile_constants.glsl"
-
-const uint kRunRows = kPartRows;
 #include "product_tile.glsl"
+#include "tile_results.glsl"
 
 // A thread's rows and columns are interleaved with its neighbours', so that they read different banks.
 const uint kThreadsAcross = kTileColumns / 8, kThreadsDown = kTileRows / kPartRows;
@@ -33,7 +32,10 @@ float add_products(vec4 left, vec4 right, float sum) {
   return fma(left.w, right.w, fma(left.z, right.z, fma(left.y, right.y, fma(left.x, right.x, sum))));
 }
 
-void multiply(uint left_start, uint right_start) {
+void begin_step(uint left_start, uint right_start) {}
+void end_step() {}
+
+void continue_step(uint left_start, uint right_start) {
   left_start += THREAD / kThreadsAcross * kRowStride;
   right_start += THREAD % kThreadsAcross * kRowStride;
   [[dont_unroll]] for (uint k = 0; k < kRowVectors; ++k) {
@@ -49,11 +51,24 @@ void multiply(uint left_start, uint right_start) {
   }
 }
 
+void put_runs(uint column, vec4 values[kPartRows]) {
+  const uint row = first_row + THREAD / kThreadsAcross;
+  const float factor = kMakesSums ? 1 : find_gain();
+  const mat2x4 biases = load_biases(column);
+  uvec4 residuals[kPartRows];
+  UNROLL for (uint i = 0; i < kPartRows; ++i) {
+    residuals[i] = has_residuals() ? fetch_residuals(find_row(row + i * kThreadsDown), column) : uvec4(0);
+  }
+  UNROLL for (uint i = 0; i < kPartRows; ++i) {
+    put_run(find_row(row + i * kThreadsDown), column, values[i], second_runs[i], factor, biases, residuals[i]);
+  }
+}
+
 void main() {
   find_tile();
   UNROLL for (uint i = 0; i < kPartRows; ++i) first_runs[i] = second_runs[i] = vec4(0);
   run_through_depth();
-  const uint row = first_row + THREAD / kThreadsAcross, column = first_column + THREAD % kThreadsAcross * 4;
-  put_rows(row, kThreadsDown, column, first_runs, second_runs);
-  if (!kGated) put_rows(row, kThreadsDown, column + kTileColumns / 2, second_runs, second_runs);
+  const uint column = first_column + THREAD % kThreadsAcross * 4;
+  put_runs(column, first_runs);
+  if (!kGated) put_runs(column + kTileColumns / 2, second_runs);
 }

@@ -8,18 +8,20 @@
 #include "matrices.glsl"
 #include "product.glsl"
 #include "tile_constants.glsl"
-
-// A part's results leave through shared memory, kM rows at a time, and each lane takes runs of four columns.
-const uint kStripStride = kPartColumns / 4 + 1, kRunsAcross = kPartColumns / (kGated ? 8 : 4);
-const uint kLanesAcross = kRunsAcross < kLanes ? kRunsAcross : kLanes, kLanesDown = kLanes / kLanesAcross;
-const uint kRunRows = (kM + kLanesDown - 1) / kLanesDown;
 #include "product_tile.glsl"
+#include "tile_results.glsl"
 #include "halo.glsl"
 
-const uint kDown = kPartRows / kM, kAcross = kPartColumns / kN, kPartsAcross = kTileColumns / kPartColumns;
+const uint kDown = kPartRows / kM, kAcross = kPartColumns / kN, kDeep = kRowVectors * 8 / kK;
+const uint kPartsAcross = kTileColumns / kPartColumns, kLeftStride = kHalo ? kHaloStride : kRowStride;
+#define PART_ROW (gl_SubgroupID / kPartsAcross * kPartRows)
+#define PART_NUMBER (gl_SubgroupID % kPartsAcross)
 
 shared uvec4 tile[kSharedVectors];
 SUMS part[kDown * kAcross];
+// Two sets, one of which is loaded while the other is multiplied.
+LEFT lefts[2 * kDown];
+RIGHT rights[2 * kAcross];
 
 uint column_of(uint slot) { return paired_column(slot / kPartColumns, slot % kPartColumns, kPartColumns); }
 uvec4 load_vector(uint64_t base, uint index) { return AT128(base, index); }
@@ -28,17 +30,89 @@ void stash(uint index, uvec4 vector) { tile[index] = vector; }
 // Where a row of the tile lies among those in shared memory.
 uint slot_of(uint row) { return kHalo ? row / kLine * kHaloLine + row % kLine : row; }
 
-void multiply(uint left_start, uint right_start) {
-  left_start += slot_of(gl_SubgroupID / kPartsAcross * kPartRows) * kRowStride;
-  right_start += gl_SubgroupID % kPartsAcross * kPartColumns * kRowStride;
-  UNROLL for (uint k = 0; k < kRowVectors; k += kK / 8) {
-    LEFT left[kDown];
-    UNROLL for (uint i = 0; i < kDown; ++i) coopMatLoad(left[i], tile, left_start + slot_of(i * kM) * kRowStride + k, kRowStride, BY_ROWS);
-    UNROLL for (uint j = 0; j < kAcross; ++j) {
-      RIGHT right;
-      coopMatLoad(right, tile, right_start + j * kN * kRowStride + k, kRowStride, BY_COLUMNS);
-      UNROLL for (uint i = 0; i < kDown; ++i) part[i * kAcross + j] = coopMatMulAdd(left[i], right, part[i * kAcross + j]);
+void load_set(uint k, uint left_start, uint right_start) {
+  left_start += slot_of(PART_ROW) * kLeftStride + k * kK / 8;
+  right_start += PART_NUMBER * kPartColumns * kRowStride + k * kK / 8;
+  UNROLL for (uint i = 0; i < kDown; ++i) {
+    coopMatLoad(lefts[k % 2 * kDown + i], tile, left_start + slot_of(i * kM) * kLeftStride, kLeftStride, BY_ROWS);
+  }
+  UNROLL for (uint j = 0; j < kAcross; ++j) {
+    coopMatLoad(rights[k % 2 * kAcross + j], tile, right_start + j * kN * kRowStride, kRowStride, BY_COLUMNS);
+  }
+}
+
+void multiply_set(uint k) {
+  UNROLL for (uint j = 0; j < kAcross; ++j) {
+    UNROLL for (uint i = 0; i < kDown; ++i) {
+      part[i * kAcross + j] = coopMatMulAdd(lefts[k % 2 * kDown + i], rights[k % 2 * kAcross + j], part[i * kAcross + j]);
     }
+  }
+}
+
+void begin_step(uint left_start, uint right_start) {
+  if ((kVariant & 1) == 0) load_set(0, left_start, right_start);
+}
+
+void continue_step(uint left_start, uint right_start) {
+  UNROLL for (uint k = 0; k < kDeep; ++k) {
+    if ((kVariant & 1) != 0) {
+      load_set(k, left_start, right_start);
+      multiply_set(k);
+    } else if (k + 1 < kDeep) {
+      load_set(k + 1, left_start, right_start);
+      multiply_set(k);
+    }
+  }
+}
+
+void end_step() {
+  if ((kVariant & 1) == 0) multiply_set(kDeep - 1);
+}
+
+// A part's results leave through shared memory, in strips of kM rows. A lane takes kRunsDown runs in each of kTurns.
+const uint kStripStride = kPartColumns / 4 + 1, kRunsAcross = kPartColumns / (kGated ? 8 : 4);
+const uint kLanesAcross = (kRunsAcross | kLanes) & (0 - (kRunsAcross | kLanes)), kLanesDown = kLanes / kLanesAcross;
+const uint kTurns = kRunsAcross / kLanesAcross, kRunsDown = (kM + kLanesDown - 1) / kLanesDown;
+const uint kStripRuns = kTurns * kRunsDown, kStripsAtOnce = kType == kFloat32 ? 1 : kDown;
+
+uint strip_row(uint run) { return LANE / kLanesAcross + run % kRunsDown * kLanesDown; }
+uint strip_run(uint turn) { return turn * kLanesAcross + LANE % kLanesAcross; }
+uint column_in(uint turn) { return first_column + 4 * (PART_NUMBER * kRunsAcross + strip_run(turn)); }
+
+Row row_in(Pixel corner, uint strip, uint run) {
+  const uint start = PART_ROW + strip * kM;
+  Row row = kHalo ? find_row(corner, start / kLine, strip * kM % kLine + strip_row(run)) : find_row(first_row + start + strip_row(run));
+  row.exists = row.exists && (kLanesDown <= kM || strip_row(run) < kM);
+  return row;
+}
+
+void put_part(Pixel corner) {
+  const float factor = kMakesSums ? 1 : find_gain();
+  mat2x4 biases[kTurns];
+  UNROLL for (uint turn = 0; turn < kTurns; ++turn) {
+    biases[turn] = load_biases(column_in(turn));
+    if (kHalo && !kMakesSums && column_in(turn) < columns) biases[turn][0] += load_shift(true, corner, column_in(turn));
+  }
+  const uint own = gl_SubgroupID * kM * kStripStride;
+  uvec4 residuals[kStripsAtOnce * kStripRuns];
+  UNROLL for (uint strip = 0; strip < kDown; ++strip) {
+    if (strip % kStripsAtOnce == 0) {
+      UNROLL for (uint i = 0; i < kStripsAtOnce * kStripRuns; ++i) residuals[i] = uvec4(0);
+      if (has_residuals()) {
+        UNROLL for (uint i = 0; i < kStripsAtOnce * kStripRuns; ++i) {
+          residuals[i] = fetch_residuals(row_in(corner, strip + i / kStripRuns, i), column_in(i % kStripRuns / kRunsDown));
+        }
+      }
+    }
+    UNROLL for (uint j = 0; j < kAcross; ++j) coopMatStore(part[strip * kAcross + j], tile, own + j * kN / 4, kStripStride, BY_ROWS);
+    subgroup_sync();
+    UNROLL for (uint run = 0; run < kStripRuns; ++run) {
+      const uint turn = run / kRunsDown, index = own + strip_row(run) % kM * kStripStride + strip_run(turn);
+      put_run(row_in(corner, strip, run), column_in(turn), uintBitsToFloat(tile[index]),
+              kGated ? uintBitsToFloat(tile[index + kRunsAcross]) : vec4(0), factor, biases[turn],
+              residuals[strip % kStripsAtOnce * kStripRuns + run]);
+    }
+    subgroup_sync();
   }
 }
 
@@ -49,24 +123,5 @@ void main() {
   if (kHalo) run_through_halos(corner);
   else run_through_depth();
   barrier();
-  const uint strip = gl_SubgroupID * kM * kStripStride, lane_row = LANE / kLanesAcross;
-  UNROLL for (uint i = 0; i < kDown; ++i) {
-    UNROLL for (uint j = 0; j < kAcross; ++j) coopMatStore(part[i * kAcross + j], tile, strip + j * kN / 4, kStripStride, BY_ROWS);
-    subgroup_sync();
-    const uint row = gl_SubgroupID / kPartsAcross * kPartRows + i * kM;
-    line = Pixel(plane, corner.image, corner.y + row / kLine, 0);
-    UNROLL for (uint turn = 0; turn < kRunsAcross / kLanesAcross; ++turn) {
-      if ((kLanesDown > kM && lane_row >= kM) || (kHalo && line.y >= height.value)) continue;
-      const uint run = turn * kLanesAcross + LANE % kLanesAcross;
-      vec4 values[kRunRows], gates[kRunRows];
-      UNROLL for (uint r = 0; r < kRunRows; ++r) {
-        const uint index = strip + (lane_row + r * kLanesDown) * kStripStride + run;
-        values[r] = uintBitsToFloat(tile[index]);
-        gates[r] = kGated ? uintBitsToFloat(tile[index + kRunsAcross]) : vec4(0);
-      }
-      put_rows((kHalo ? corner.x + row % kLine : first_row + row) + lane_row, kLanesDown,
-               first_column + 4 * (gl_SubgroupID % kPartsAcross * kRunsAcross + run), values, gates);
-    }
-    subgroup_sync();
-  }
+  put_part(corner);
 }

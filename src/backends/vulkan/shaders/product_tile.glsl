@@ -1,15 +1,24 @@
-// A workgroup's tile of a product: its way from memory through registers to shared memory, and its results' way out.
-// The including shader defines the four functions that are only declared here.
-// Shared memory holds kRowVectors of the depth for each row of a and of b, and one more to spread the banks.
-const uint kRowStride = kRowVectors + 1, kStageVectors = (kTileRows + kTileColumns) * kRowStride;
+// A workgroup's tile of a product: its way from memory through registers to shared memory.
+//
+// A row of a or of b has kRowVectors of the depth in shared memory for each stage, and one more to spread the banks.
+// A step's loads are issued just after a barrier and land just before the next, since a barrier may wait for them.
+const uint kRowStride = kStages * kRowVectors + 1;
 const uint kRowsAtOnce = kThreads / kRowVectors;
 const uint kRowLoads = (kTileRows + kRowsAtOnce - 1) / kRowsAtOnce;
 const uint kColumnLoads = (kTileColumns + kRowsAtOnce - 1) / kRowsAtOnce;
 const uint kPadding = ~0u;
 
+// The including shader defines these. A step's multiplying has three parts, of which only the first two read shared
+// memory, so that the last can run while the next step's first waits for it.
+uint column_of(uint slot);
+uvec4 load_vector(uint64_t base, uint index);
+void stash(uint index, uvec4 vector);
+void begin_step(uint left_start, uint right_start);
+void continue_step(uint left_start, uint right_start);
+void end_step();
+
 uint split, plane_number, first_row, first_column;
 uvec2 plane;
-Pixel line;  // With a halo, the line of pixels that is being put out. Rows then count from its start.
 
 void find_tile() {
   split = GROUP;
@@ -26,121 +35,99 @@ uint paired_column(uint span_number, uint position, uint span) {
   return min(pair, columns / 2 - 1) + (position < span / 2 ? 0 : columns / 2);
 }
 
-uint column_of(uint slot);
-uvec4 load_vector(uint64_t base, uint index);
-void stash(uint index, uvec4 vector);
-void multiply(uint left_start, uint right_start);
-
 // The row that this thread moves first. Eight lanes write at once, and rows that are four apart share no bank.
 uint first_slot() {
-  const uint quad = THREAD / kRowVectors;
+  const uint quad = gl_LocalInvocationID.x / kRowVectors;
   return kRowVectors == 4 ? (quad & ~7u) | (quad & 1u) << 2 | (quad >> 1 & 3u) : quad;
 }
 
+#define OWN_VECTOR (gl_LocalInvocationID.x % kRowVectors)
+
+uvec4 fetch(bool is_inside, uint64_t base, uint index) {
+  uvec4 vector = uvec4(0);
+  if (is_inside) vector = load_vector(base, index);
+  return vector;
+}
+
+uint next_stage(uint stage_start) { return kStages == 2 ? kRowVectors - stage_start : 0; }
+
+// Indices count vectors. Rows and columns past the end repeat the last, and are dropped by the epilogue.
 uint column_starts[kColumnLoads];
 uvec4 column_vectors[kColumnLoads];
 
 void find_columns() {
   UNROLL for (uint i = 0; i < kColumnLoads; ++i) {
-    column_starts[i] = plane.x * b_by_plane.x + plane.y * b_by_plane.y + column_of(first_slot() + i * kRowsAtOnce) * b_stride;
+    const uint column = column_of(min(first_slot() + i * kRowsAtOnce, kTileColumns - 1));
+    column_starts[i] = plane.x * b_by_plane.x + plane.y * b_by_plane.y + column * b_stride;
   }
 }
 
+bool has_column(uint i) { return (i + 1) * kRowsAtOnce <= kTileColumns || first_slot() + i * kRowsAtOnce < kTileColumns; }
+
 void fetch_columns(bool is_inside, uint position) {
   UNROLL for (uint i = 0; i < kColumnLoads; ++i) {
-    column_vectors[i] = uvec4(0);
-    if (is_inside) column_vectors[i] = load_vector(b, column_starts[i] + position);
+    column_vectors[i] = fetch(is_inside && has_column(i), b, column_starts[i] + position);
   }
 }
 
 void stash_columns(uint start) {
   UNROLL for (uint i = 0; i < kColumnLoads; ++i) {
-    const uint slot = first_slot() + i * kRowsAtOnce;
-    if (kTileColumns % kRowsAtOnce == 0 || slot < kTileColumns) {
-      stash(start + slot * kRowStride + THREAD % kRowVectors, column_vectors[i]);
-    }
+    if (has_column(i)) stash(start + (first_slot() + i * kRowsAtOnce) * kRowStride + OWN_VECTOR, column_vectors[i]);
   }
 }
 
-void run_through_depth() {
-  const uint vector = THREAD % kRowVectors, slot = first_slot();
-  // Indices count vectors. Rows past the end repeat the last, and are dropped by the epilogue.
-  uint row_starts[kRowLoads], row_indices[kRowLoads];
-  uvec2 corners[kRowLoads];
+uint row_starts[kRowLoads], row_indices[kRowLoads], tap_start = 0, tap_end = 0;
+uvec2 corners[kRowLoads];
+uvec4 row_vectors[kRowLoads];
+
+void fetch_step(uint position, uint end) {
+  if (kWindows && position >= tap_end) {
+    const uint number = position / channels;
+    const Pixel tap = find_tap(number);
+    tap_start = number * channels;
+    tap_end = tap_start + channels;
+    UNROLL for (uint i = 0; i < kRowLoads; ++i) {
+      const bool is_inside = all(lessThan(corners[i] + uvec2(tap.y, tap.x), a_size));
+      row_indices[i] = is_inside ? row_starts[i] + index_of(a_rows, tap) : kPadding;
+    }
+  }
   UNROLL for (uint i = 0; i < kRowLoads; ++i) {
-    Pixel at = find_pixel(plane, min(first_row + slot + i * kRowsAtOnce, rows - 1));
+    row_vectors[i] = fetch(position < end && (!kWindows || row_indices[i] != kPadding), a, row_indices[i] + (position - tap_start));
+  }
+  fetch_columns(position < end, position);
+}
+
+void stash_step(uint stage_start) {
+  UNROLL for (uint i = 0; i < kRowLoads; ++i) {
+    const uint slot = first_slot() + i * kRowsAtOnce;
+    if ((i + 1) * kRowsAtOnce <= kTileRows || slot < kTileRows) stash(stage_start + slot * kRowStride + OWN_VECTOR, row_vectors[i]);
+  }
+  stash_columns(stage_start + kTileRows * kRowStride);
+}
+
+void run_through_depth() {
+  UNROLL for (uint i = 0; i < kRowLoads; ++i) {
+    Pixel at = find_pixel(plane, min(first_row + first_slot() + i * kRowsAtOnce, rows - 1));
     if (kWindows) at = find_window(at);
     row_indices[i] = row_starts[i] = index_of(a_rows, at);
     corners[i] = uvec2(at.y, at.x);
   }
   find_columns();
-  const uint end = min(depth, (split + 1) * split_depth);
-  uint position = split * split_depth + vector, tap_start = 0, tap_end = 0;
-  uvec4 row_vectors[kRowLoads];
-
-  // Each round fetches a step, multiplies the one before while the loads are under way, and stashes the new one.
-  const uint steps = (end - split * split_depth + kRowVectors - 1) / kRowVectors;
+  const uint begin = split * split_depth, end = min(depth, begin + split_depth), columns_start = kTileRows * kRowStride;
+  fetch_step(begin + OWN_VECTOR, end);
+  stash_step(0);
+  barrier();
+  fetch_step(begin + kRowVectors + OWN_VECTOR, end);
+  begin_step(0, columns_start);
   uint stage_start = 0;
-  [[dont_unroll]] for (uint step = 0; step <= steps; ++step, position += kRowVectors) {
-    if (kWindows && position >= tap_end) {
-      const uint number = position / channels;
-      const Pixel tap = find_tap(number);
-      tap_start = number * channels;
-      tap_end = tap_start + channels;
-      UNROLL for (uint i = 0; i < kRowLoads; ++i) {
-        const bool is_inside = all(lessThan(corners[i] + uvec2(tap.y, tap.x), a_size));
-        row_indices[i] = is_inside ? row_starts[i] + index_of(a_rows, tap) : kPadding;
-      }
-    }
-    UNROLL for (uint i = 0; i < kRowLoads; ++i) {
-      row_vectors[i] = uvec4(0);
-      if (position < end && (!kWindows || row_indices[i] != kPadding)) {
-        row_vectors[i] = load_vector(a, row_indices[i] + (position - tap_start));
-      }
-    }
-    fetch_columns(position < end, position);
-    if (step > 0) multiply(stage_start, stage_start + kTileRows * kRowStride);
+  [[dont_unroll]] for (uint first = begin; first < end; first += kRowVectors) {
+    continue_step(stage_start, columns_start + stage_start);
     if (kStages == 1) barrier();
-    else stage_start = kStageVectors - stage_start;
-    if (step == steps) break;
-    const uint first = stage_start + slot * kRowStride + vector;
-    UNROLL for (uint i = 0; i < kRowLoads; ++i) {
-      if (kTileRows % kRowsAtOnce == 0 || slot + i * kRowsAtOnce < kTileRows) {
-        stash(first + i * kRowsAtOnce * kRowStride, row_vectors[i]);
-      }
-    }
-    stash_columns(stage_start + kTileRows * kRowStride);
+    stage_start = next_stage(stage_start);
+    stash_step(stage_start);
     barrier();
-  }
-}
-
-// Four columns of kRunRows rows that lie `apart`. All the loads come first: the result may lie on the residual, so a
-// compiler may not move them past the stores.
-void put_rows(uint row, uint apart, uint column, vec4 values[kRunRows], vec4 gates[kRunRows]) {
-  if (column >= result_columns()) return;
-  const uint end = kHalo ? width.value : rows;
-  if (kMakesSums) {
-    const uint before = kHalo ? (line.image * height.value + line.y) * width.value : 0;
-    UNROLL for (uint i = 0; i < kRunRows; ++i) {
-      if (row + i * apart >= end) continue;
-      store4(kFloat32, sums, sums_index(split, plane_number, before + row + i * apart) + column, values[i]);
-    }
-    return;
-  }
-  const float factor = find_gain();
-  const vec4 value_bias = load_or_zeros(true, bias, 0, column);
-  const vec4 gate_bias = kGated ? load_or_zeros(true, bias, columns / 2, column) : vec4(0);
-  Pixel pixels[kRunRows];
-  vec4 shifts[kRunRows], residuals[kRunRows];
-  UNROLL for (uint i = 0; i < kRunRows; ++i) {
-    const uint number = min(row + i * apart, end - 1);
-    pixels[i] = kHalo ? Pixel(plane, line.image, line.y, number) : find_pixel(plane, number);
-    shifts[i] = load_shift(true, pixels[i], column);
-    residuals[i] = is_in_result(pixels[i]) ? load_residuals(true, pixels[i], column) : vec4(0);
-  }
-  UNROLL for (uint i = 0; i < kRunRows; ++i) {
-    if (row + i * apart >= end || !is_in_result(pixels[i])) continue;
-    store_result(true, pixels[i], column, values[i] * factor + value_bias + shifts[i], gates[i] * factor + gate_bias,
-                 residuals[i]);
+    fetch_step(first + 2 * kRowVectors + OWN_VECTOR, end);
+    begin_step(stage_start, columns_start + stage_start);
+    end_step();
   }
 }

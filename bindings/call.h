@@ -28,10 +28,11 @@ struct Call {
   RunArguments arguments() const { return {inputs, outputs, numbers, {stream}, interrupt_poll()}; }
 };
 
-inline std::vector<std::tuple<std::string, std::string, double>> to_rows(const std::vector<StepTime>& times) {
-  std::vector<std::tuple<std::string, std::string, double>> rows;
+inline auto to_rows(const std::vector<StepTime>& times) {
+  std::vector<std::tuple<std::string, std::string, double, std::string, std::string, int64_t, int64_t>> rows;
   rows.reserve(times.size());
-  for (const StepTime& time : times) rows.emplace_back(time.kernel, time.operands, time.seconds);
+  for (const StepTime& time : times)
+    rows.emplace_back(time.kernel, time.operands, time.seconds, time.kind, name_of(time.dtype), time.flops, time.bytes);
   return rows;
 }
 

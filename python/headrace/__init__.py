@@ -16,13 +16,16 @@ from headrace.errors import (
 
 if TYPE_CHECKING:
     from headrace.api import accelerate, refresh, report, restore
+    from headrace.breakdown import Breakdown
     from headrace.comparison import Comparison, check
     from headrace.model import Model
+    from headrace.profiler import profiling
     from headrace.reporting import Report
     from headrace.standalone_attention import attention
     from headrace.voice import Voice
 
 __all__ = [
+    "Breakdown",
     "Comparison",
     "DeviceError",
     "Error",
@@ -37,6 +40,7 @@ __all__ = [
     "accelerate",
     "attention",
     "check",
+    "profiling",
     "refresh",
     "report",
     "restore",
@@ -52,6 +56,8 @@ _MODULE_OF = {
     "attention": "standalone_attention",
     "Comparison": "comparison",
     "check": "comparison",
+    "Breakdown": "breakdown",
+    "profiling": "profiler",
     "Report": "reporting",
     "Model": "model",
     "Voice": "voice",

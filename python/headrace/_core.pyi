@@ -227,6 +227,9 @@ def make_budget(device: Device, limit_bytes: int | None, /) -> Budget: ...
 def require_fit(tenant: Tenant, graph: Graph, inputs: Sequence[int], /) -> None:
     """Raises the OutOfMemoryError that a run on inputs like these would meet. Runs and moves nothing."""
 
+_Launch = tuple[str, str, float, str, str, int, int]
+"""The fields of breakdown.Launch."""
+
 class Tracker:
     """Follows a graph as it grows, and knows which values depend on an input that wants a gradient."""
 
@@ -278,7 +281,7 @@ class TrainingStep:
         stream: int,
         repeats: int,
         /,
-    ) -> list[tuple[str, str, float]]: ...
+    ) -> list[_Launch]: ...
 
 class Executable:
     @overload
@@ -306,8 +309,8 @@ class Executable:
     def run(self, inputs: Sequence[int], outputs: Sequence[int], numbers: Sequence[float], stream: int, /) -> None: ...
     def profile(
         self, inputs: Sequence[int], outputs: Sequence[int], numbers: Sequence[float], stream: int, repeats: int, /
-    ) -> list[tuple[str, str, float]]:
-        """The kernel, operands and seconds of each step."""
+    ) -> list[_Launch]:
+        """Times each step alone, and leaves garbage in the outputs."""
 
 class DeviceInfo:
     name: str

@@ -5,10 +5,11 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
-from headrace import _core, devices, spill, waiting
+from headrace import _core, devices, profiler, spill, waiting
 from headrace.budget import WHAT_IS_FREE, Tenancy
 from headrace.errors import Error, OutOfMemoryError
 from headrace.reporting import Report
@@ -30,16 +31,6 @@ def rehearsing() -> Iterator[None]:
             yield
     finally:
         _thread.is_rehearsing = False
-
-
-@contextlib.contextmanager
-def profiling(repeats: int) -> Iterator[list[tuple[str, str, float]]]:
-    """Gathers the kernel, operands and seconds of each step that this thread's calls run, each timed alone."""
-    _thread.profile = repeats, []
-    try:
-        yield _thread.profile[1]
-    finally:
-        _thread.profile = None
 
 
 @dataclass(frozen=True)
@@ -129,9 +120,8 @@ class Plan:
         return True
 
     def _launch(self, built: _Built, arguments: _Arguments) -> None:
-        if profile := getattr(_thread, "profile", None):
-            repeats, steps = profile
-            steps += built.executable.profile(*arguments, repeats)
+        if session := profiler.thread.session:
+            session.note(built.executable, self._report, self._device, partial(built.executable.profile, *arguments))
         replays = built.executable.replays()
         built.executable.run(*arguments)
         self._report.graph_launches += built.executable.replays() - replays

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from headrace.breakdown import Breakdown, aligned
 from headrace.sizes import format_bytes
 
 _COUNTS = ("calls", "captures", "replays", "plans", "native_ops", "plain_calls")
@@ -71,12 +72,14 @@ class Report:
     """Launches of each of the engine's kernels."""
     notes: Counter[str] = field(default_factory=Counter)
     """Why calls ran plain or cannot be replayed, and how many."""
+    breakdown: Breakdown = field(default_factory=Breakdown)
+    """The kernels' times in the last `headrace.profiling` block that called the model."""
     models: dict[str, "Report"] = field(default_factory=dict)
     """The same for each model."""
 
     @classmethod
     def total(cls, models: Mapping[str, "Report"]) -> "Report":
-        total = cls()
+        total = cls(breakdown=Breakdown.total(part.breakdown for part in models.values()))
         for part in models.values():
             for name in (
                 *_COUNTS,
@@ -102,9 +105,7 @@ class Report:
         for name, part in parts.items():
             counts = [*(getattr(part, count) for count in _COUNTS), part.fallback_ops.total()]
             rows.append([name, *map(str, counts), format_bytes(part.peak_bytes)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [f"Headrace on {self.hardware or self.backend or 'no device yet'}"]
-        lines += ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        lines = [f"Headrace on {self.hardware or self.backend or 'no device yet'}", *aligned(rows)]
         for name, part in (self.models or {"model": self}).items():
             if part.device_weight_bytes or part.host_weight_bytes:
                 device, host, pinned, streamed = (format_bytes(getattr(part, count)) for count in _WEIGHTS)
@@ -125,4 +126,6 @@ class Report:
             lines.append(f"Training has spent {self.inside_seconds:.1f} s in Headrace and {outside} outside it")
         if self.spilled_bytes:
             lines.append(f"PyTorch's tensors have spilled to the host, at most {format_bytes(self.spilled_bytes)}")
+        if self.breakdown.launches:
+            lines += ["", repr(self.breakdown)]
         return "\n".join(lines)

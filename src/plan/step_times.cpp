@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "plan/work.h"
+
 namespace headrace {
 namespace {
 
@@ -11,19 +13,6 @@ constexpr double kMultiplyAddsPerSecond = 250e12;
 constexpr double kDeviceBytesPerSecond = 2.5e12;
 constexpr double kLinkBytesPerSecond = 50e9;
 constexpr double kLaunchSeconds = 3e-6;
-
-// For each element of the result.
-int64_t multiply_adds(const Step& step) {
-  const auto shape = [&](size_t operand) -> const Shape& { return step.operands[operand]->layout.shape; };
-  if (std::holds_alternative<Linear>(step.op)) {
-    return element_count(shape(Linear::kWeight)) / step.result.layout.shape.back();
-  }
-  if (std::holds_alternative<GroupedLinear>(step.op)) return shape(GroupedLinear::kX).back();
-  if (std::holds_alternative<MatMul>(step.op)) return shape(MatMul::kA).back();
-  if (std::holds_alternative<Attention>(step.op)) return 2 * shape(Attention::kKey)[1];
-  if (std::holds_alternative<Conv2d>(step.op)) return element_count(shape(Conv2d::kWeight)) / shape(Conv2d::kWeight)[0];
-  return 0;
-}
 
 int64_t bytes_used_on_host(const Plan& plan, const Step& step) {
   const auto bytes = [&](const View& view) {
@@ -41,7 +30,7 @@ std::vector<double> estimate_start_times(const Plan& plan) {
   for (const Step& step : plan.steps) {
     const Layout& result = step.result.layout;
     const double rate = kMultiplyAddsPerSecond / (result.dtype == DType::kFloat32 ? 2 : 1);
-    const double arithmetic = static_cast<double>(result.elements() * multiply_adds(step)) / rate;
+    const double arithmetic = static_cast<double>(work_of(step).multiply_adds) / rate;
     const bool only_reads = std::holds_alternative<GroupMoments>(step.op);
     const int64_t bytes = only_reads ? step.operands[0]->layout.type().bytes() : 2 * result.type().bytes();
     const double traffic = static_cast<double>(bytes) / kDeviceBytesPerSecond;

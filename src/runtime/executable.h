@@ -30,6 +30,9 @@ struct StepTime {
   std::string kernel;
   std::string operands;
   double seconds = 0;
+  std::string_view kind;          // "product", "convolution", "attention" or "other".
+  DType dtype = DType::kFloat32;  // Of the first operand.
+  int64_t flops = 0, bytes = 0;
 };
 
 // What may wait on the host. A step needs all its weights at once, so a plan that will stream them groups fewer in one.

@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cstring>
 
+#include "plan/work.h"
+
 namespace headrace {
 namespace {
 
@@ -11,6 +13,30 @@ template <class T>
 void store(const std::variant<int64_t, double>& number, std::byte* slot) {
   const T converted = std::visit([](auto value) { return static_cast<T>(value); }, number);
   std::memcpy(slot, &converted, sizeof converted);
+}
+
+std::string describe_operands(const Step& step) {
+  std::string text = to_string(step.op).substr(name_of(step.op).size());
+  for (size_t i = 0; i < std::min<size_t>(step.operands.size(), 5); ++i) {
+    const auto& operand = step.operands[i];
+    text += " " + (operand ? to_string(operand->layout.shape) : "_");
+  }
+  return text + " -> " + to_string(step.result.layout.type());
+}
+
+double seconds_for(Backend& backend, Queue queue, int repeats, const std::function<void(Queue)>& launch) {
+  const auto launch_all = [&](Queue target) {
+    for (int i = 0; i < repeats; ++i) launch(target);
+  };
+  launch(queue);
+  // A recording keeps the host's launch time out of a short kernel's figure.
+  const std::unique_ptr<Recording> recording = backend.capabilities().records ? backend.record(launch_all) : nullptr;
+  if (recording) recording->replay(queue);
+  backend.synchronize(queue);
+  const auto start = std::chrono::steady_clock::now();
+  recording ? recording->replay(queue) : launch_all(queue);
+  backend.synchronize(queue);
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / repeats;
 }
 
 }  // namespace
@@ -66,28 +92,18 @@ void launch_step(const Step& step, const Kernel& kernel, std::span<std::byte* co
   kernel.launch({queue, operands, address(step.result), step.scratch == kNoBuffer ? nullptr : addresses[step.scratch]});
 }
 
-std::string describe_operands(const Step& step) {
-  std::string text = to_string(step.op).substr(name_of(step.op).size());
-  for (size_t i = 0; i < std::min<size_t>(step.operands.size(), 5); ++i) {
-    const auto& operand = step.operands[i];
-    text += " " + (operand ? to_string(operand->layout.shape) : "_");
-  }
-  return text + " -> " + to_string(step.result.layout.type());
-}
-
-double seconds_for(Backend& backend, Queue queue, int repeats, const std::function<void(Queue)>& launch) {
-  const auto launch_all = [&](Queue target) {
-    for (int i = 0; i < repeats; ++i) launch(target);
-  };
-  launch(queue);
-  // A recording keeps the host's launch time out of a short kernel's figure.
-  const std::unique_ptr<Recording> recording = backend.capabilities().records ? backend.record(launch_all) : nullptr;
-  if (recording) recording->replay(queue);
-  backend.synchronize(queue);
-  const auto start = std::chrono::steady_clock::now();
-  recording ? recording->replay(queue) : launch_all(queue);
-  backend.synchronize(queue);
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / repeats;
+StepTime time_step(Backend& backend, Queue queue, const Step& step, const Kernel& kernel, int repeats,
+                   const std::function<void(Queue)>& launch) {
+  constexpr std::array<std::string_view, 4> kKinds{"product", "convolution", "attention", "other"};
+  const Work work = work_of(step);
+  const bool has_operand = !step.operands.empty() && step.operands[0];
+  return {.kernel = std::string(kernel.name()),
+          .operands = describe_operands(step),
+          .seconds = seconds_for(backend, queue, repeats, launch),
+          .kind = kKinds.at(static_cast<size_t>(work.kind)),
+          .dtype = (has_operand ? *step.operands[0] : step.result).layout.dtype,
+          .flops = 2 * work.multiply_adds,
+          .bytes = work.bytes};
 }
 
 }  // namespace headrace

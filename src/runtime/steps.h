@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "plan/plan.h"
+#include "runtime/executable.h"
 
 namespace headrace {
 
@@ -19,9 +20,8 @@ bool checks_indices(const Plan& plan);
 void upload_numbers(Backend& backend, Queue queue, const Plan& plan, std::span<std::byte* const> addresses,
                     std::span<const std::variant<int64_t, double>> numbers);
 void launch_step(const Step& step, const Kernel& kernel, std::span<std::byte* const> addresses, Queue queue);
-// The step's attributes and shapes, for people.
-std::string describe_operands(const Step& step);
-// The mean of `repeats` calls of `launch`. Called inside Backend::submit.
-double seconds_for(Backend& backend, Queue queue, int repeats, const std::function<void(Queue)>& launch);
+// Times `launch`, which queues this step, as the mean of `repeats` calls. Called inside Backend::submit.
+StepTime time_step(Backend& backend, Queue queue, const Step& step, const Kernel& kernel, int repeats,
+                   const std::function<void(Queue)>& launch);
 
 }  // namespace headrace

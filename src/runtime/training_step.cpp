@@ -191,9 +191,8 @@ std::vector<StepTime> TrainingStep::profile(int32_t phase, std::byte* lease, con
   std::vector<StepTime> times;
   with_device(phase, lease, arguments, [&] {
     for (size_t step = first_step(phase); step < plan_.phase_ends[phase]; ++step) {
-      const double seconds =
-          seconds_for(device_->backend(), arguments.queue, repeats, [&](Queue queue) { launch(step, queue); });
-      times.push_back({std::string(kernels_[step]->name()), describe_operands(plan_.steps[step]), seconds});
+      times.push_back(time_step(device_->backend(), arguments.queue, plan_.steps[step], *kernels_[step], repeats,
+                                [&](Queue queue) { launch(step, queue); }));
     }
   });
   return times;

@@ -170,10 +170,14 @@ def test_a_crashed_row_is_reported_and_the_others_still_run(monkeypatch, tmp_pat
     monkeypatch.setattr("headrace.bench.training.rows.ROWS", ())
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
-    assert main(["bench", "--json", str(tmp_path / "figures.json")]) == 1
+    assert main(["bench", "--breakdown", f"--json={tmp_path}/figures.json", f"--trace={tmp_path}/trace.json"]) == 1
     output, errors = capsys.readouterr()
     assert "these rows failed: crashing" in errors
     assert "at least 1.15x" in output
+    assert "all: convolution" in output
+    title, *launches = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert title["args"] == {"name": cpu_row.name}
+    assert {launch["cat"] for launch in launches} == {"product", "convolution", "attention", "other"}
     skipped, failed, done = json.loads((tmp_path / "figures.json").read_text())["rows"]
     assert skipped["figures"][0]["verdict"] == "skipped: no GPU"
     assert failed["figures"][0]["verdict"] == "failed"

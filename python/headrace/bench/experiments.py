@@ -3,6 +3,7 @@
 import copy
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 
 import torch
@@ -13,10 +14,14 @@ from headrace import Error
 from headrace.bench.card import used_mib
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.workloads import Inputs, Size, Workload
+from headrace.breakdown import Breakdown
 from headrace.measure import PeakMemory, timed
 
 Measurements = dict[str, float]
 Call = Callable[[], Tensor]
+
+BREAKDOWNS: ContextVar[list[Breakdown]] = ContextVar("breakdowns")
+"""If set, it gets one for each call of Headrace's that is timed against others."""
 
 _LATER_STEPS = 5
 _STEPS_PER_PICTURE = 2  # The second use of a plan records its CUDA graph, which takes memory too.
@@ -42,6 +47,10 @@ def graphed(call: Call) -> Call:
 def median_ms(calls: Mapping[str, Call], repeats: int, device: torch.device) -> Measurements:
     """The sides take turns, so that a change in the machine's load falls on all alike."""
     rounds = [[timed(call, device)[1] for call in calls.values()] for _ in range(repeats)]
+    if (breakdowns := BREAKDOWNS.get(None)) is not None and (ours := calls.get("headrace") or calls.get("vulkan")):
+        with headrace.profiling() as breakdown:
+            ours()
+        breakdowns += [breakdown] if breakdown.launches else []
     return {
         f"{side}_ms": 1e3 * statistics.median(seconds)
         for side, seconds in zip(calls, zip(*rounds, strict=True), strict=True)

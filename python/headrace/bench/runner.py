@@ -9,15 +9,16 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from headrace import Error
-from headrace.bench.experiments import Measurements
+from headrace.bench.experiments import BREAKDOWNS, Measurements
 from headrace.bench.rows import Experiment, Row, Target
+from headrace.breakdown import Breakdown
 
 _CPU_THREADS = 2
 
@@ -40,6 +41,7 @@ class Outcome:
     measurements: Measurements
     seconds: float = 0.0
     error: str | None = None
+    breakdowns: list[Breakdown] = field(default_factory=list)
 
     def summary(self) -> str:
         figures = (f"{figure.sides} ({figure.verdict})" for figure in self.figures)
@@ -88,6 +90,13 @@ def _conduct(experiment: Experiment, device: str) -> Measurements:
         return experiment(torch.device(device))
 
 
+def _conduct_and_profile(experiment: Experiment, device: str, profiles: bool) -> tuple[Measurements, list[Breakdown]]:
+    breakdowns: list[Breakdown] = []
+    if profiles:
+        BREAKDOWNS.set(breakdowns)
+    return _conduct(experiment, device), breakdowns
+
+
 def _figure(target: Target, measurements: Measurements) -> Figure:
     value = target.value(measurements)
     verdict = "met" if target.is_met(value) else "missed"
@@ -95,24 +104,27 @@ def _figure(target: Target, measurements: Measurements) -> Figure:
     return Figure(target.title, target.reach, verdict, value, f"{value:.2f}{target.unit}", sides)
 
 
-def _run_row(row: Row, processes: Sequence[ProcessPoolExecutor]) -> Outcome:
+def _run_row(row: Row, processes: Sequence[ProcessPoolExecutor], profiles: bool) -> Outcome:
     if not _can_run(row):
         verdict = f"skipped: no {row.needs if _has_device(row) else 'GPU'}"
         return Outcome(row.name, [Figure(target.title, target.reach, verdict) for target in row.targets], {})
     start = time.monotonic()
     measurements: Measurements = {}
+    breakdowns: list[Breakdown] = []
     try:
         for experiment, process in zip(row.experiments, processes, strict=True):
             with process:  # Waits for it to end, so that the next finds the GPU empty.
-                measurements |= process.submit(_conduct, experiment, row.device).result()
+                measured, profiled = process.submit(_conduct_and_profile, experiment, row.device, profiles).result()
+            measurements |= measured
+            breakdowns += profiled
         figures = [_figure(target, measurements) for target in row.targets]
     except Exception as error:
         figures = [Figure(target.title, target.reach, "failed") for target in row.targets]
         return Outcome(row.name, figures, measurements, time.monotonic() - start, f"{type(error).__name__}: {error}")
-    return Outcome(row.name, figures, measurements, time.monotonic() - start)
+    return Outcome(row.name, figures, measurements, time.monotonic() - start, breakdowns=breakdowns)
 
 
-def run(rows: Sequence[Row]) -> Iterator[Outcome]:
+def run(rows: Sequence[Row], profiles: bool = False) -> Iterator[Outcome]:
     """Yields each row's outcome as it ends."""
     context = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
@@ -122,4 +134,5 @@ def run(rows: Sequence[Row]) -> Iterator[Outcome]:
         ]
         # Imports take longer than most experiments, so all processes do theirs at once, before any timing.
         wait([process.submit(_prepare_process) for group in processes for process in group])
-        yield from map(_run_row, rows, processes)
+        for row, group in zip(rows, processes, strict=True):
+            yield _run_row(row, group, profiles)

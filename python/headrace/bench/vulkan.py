@@ -1,16 +1,14 @@
 """The Vulkan back end on an NVIDIA GPU, where our CUDA one and plain PyTorch can stand beside it."""
 
 import copy
-import math
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
 
 import headrace
-from headrace import Error, plans
+from headrace import Error
 from headrace.bench.card import MIB
 from headrace.bench.experiments import Measurements, median_ms
 from headrace.bench.fidelity import Reference, require_native, tf32_off
@@ -26,7 +24,6 @@ Work = Mapping[str, tuple[Workload, Size]]
 
 _CPU = torch.device("cpu")
 _REPEATS = 7
-_PRODUCTS = ("linear", "grouped_linear", "conv2d")
 
 
 def _start_cold(has_matrices: bool = True) -> None:
@@ -98,26 +95,17 @@ def _gather(timings: Mapping[str, Callable[[], Measurements]]) -> Measurements:
     return {f"{name}_{key}": value for name, timing in timings.items() for key, value in timing().items()}
 
 
-def _flops_of(kernel: str, operands: str) -> float:
-    """What a step of a profile really multiplies: a folded upsampling has 4 taps, not 9."""
-    shapes = [[*map(int, it.split(","))] for it in re.findall(r"\[([\d, ]+)\]", operands.split("}")[-1])]
-    (x, weight), result = shapes[:2], shapes[-1]
-    if kernel.startswith("conv2d"):
-        return 2 * math.prod(result) * weight[1] * (4 if "folded" in kernel else math.prod(weight[2:]))
-    return 2 * math.prod(x) * (weight[0] if kernel.startswith("linear") else result[-1])
-
-
 def _time_products(subject: _Subject, size: Size) -> Measurements:
     headrace.accelerate(subject.model, device="vulkan")
     _, error = subject.first_call_ms(size)
     if any("matrix" in kernel for kernel in headrace.report(subject.model).kernels):
         raise Error("matrix units were used, since Vulkan was already open in this process")
     measured = median_ms({"vulkan": subject.call_at(size)}, 3, _CPU)
-    with plans.profiling(repeats=2) as steps:
+    with headrace.profiling(repeats=2) as breakdown:
         subject.call_at(size)()
-    products = [step for step in steps if step[0].startswith(_PRODUCTS)]
-    flops = sum(_flops_of(kernel, operands) for kernel, operands, _ in products)
-    return measured | {"tflops": flops / sum(seconds for _, _, seconds in products) / 1e12, "error": error}
+    products = [it for it in breakdown.launches if it.kind in ("product", "convolution")]
+    rate = sum(it.flops for it in products) / sum(it.seconds for it in products)
+    return measured | {"tflops": rate / 1e12, "error": error}
 
 
 def _time_cublas(side: int, device: torch.device) -> Measurements:

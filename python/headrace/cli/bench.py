@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from headrace import Error
 from headrace.cli import arguments
@@ -19,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--list", action="store_true", help="show the rows and measure nothing")
     parser.add_argument("--json", type=arguments.output_file, metavar="FILE", help="also write every measurement")
+    parser.add_argument("--breakdown", action="store_true", help="also show each kernel's time and rate")
+    parser.add_argument("--trace", type=arguments.output_file, metavar="FILE", help="write the kernels for Perfetto")
 
 
 def run(options: argparse.Namespace) -> None:
@@ -39,10 +41,17 @@ def run(options: argparse.Namespace) -> None:
     machine = runner.describe_machine()
     print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
     outcomes = []
-    for outcome in runner.run(selected):
-        outcomes.append(outcome)
+    events: list[dict[str, object]] = []
+    for outcome in runner.run(selected, profiles=options.breakdown or bool(options.trace)):
+        outcomes.append(replace(outcome, breakdowns=[]))
         print(outcome.summary(), flush=True)
+        for breakdown in outcome.breakdowns:
+            if options.breakdown:
+                print(f"\n{breakdown}\n", flush=True)
+            events += breakdown.trace_events(outcome.row, track=len(events) + 1)
         # Written after every row, so that a run cut short keeps what it measured.
+        if options.trace:
+            write_atomically(options.trace, json.dumps({"traceEvents": events}).encode())
         if options.json:
             document = {"machine": machine, "rows": [asdict(done) for done in outcomes]}
             write_atomically(options.json, json.dumps(document, indent=2).encode() + b"\n")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from headrace import devices
+from headrace import devices, profiler
 from headrace.errors import UsageError
 from headrace.gradients import leases
 from headrace.gradients.program import Phase, TrainingProgram
@@ -42,6 +42,8 @@ class Pass:
         self._given_seeds: list[int] = []
         self._next_phase = 0
         self._task: int | None = None
+        if session := profiler.thread.session:
+            session.note(self.schedule, program.report, program.device, self._time_phases)
         self._outputs = self._forward()
         self.lease.is_waiting = True
 
@@ -66,11 +68,25 @@ class Pass:
         return outputs
 
     def _forward(self) -> list[torch.Tensor]:
-        program = self._program
-        outputs = [torch.empty_strided(*spec[:2], dtype=spec[2], device=program.device) for spec in program.outputs]
+        outputs = self._new_outputs()
         self._seeds, self._given_seeds = {}, []
         self._launch(0, [output.data_ptr() for output in outputs])
         return outputs
+
+    def _new_outputs(self) -> list[torch.Tensor]:
+        program = self._program
+        return [torch.empty_strided(*spec[:2], dtype=spec[2], device=program.device) for spec in program.outputs]
+
+    def _time_phases(self, repeats: int) -> list[Any]:
+        """All at once, and before the real pass, since timing spoils what the lease holds."""
+        step, outputs = self.schedule.step, self._new_outputs()
+        launches = step.profile(0, *self._arguments([output.data_ptr() for output in outputs]), repeats)
+        self._seeds = {seed: outputs[index] for seed, index in enumerate(self.schedule.seed_outputs)}
+        for phase in self.schedule.phases:
+            bucket = leases.allocate(phase.bucket_bytes, self._program.device)
+            targets = [bucket.data_ptr() + offset for offset in phase.offsets_bytes]
+            launches += step.profile(phase.number, *self._arguments(targets), repeats)
+        return launches
 
     def backward(self, phase: Phase, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         if (task := torch._C._current_graph_task_id()) != self._task:
@@ -143,17 +159,20 @@ class Pass:
             self._launch(phase.number, [start + offset for offset in phase.offsets_bytes])
         return bucket
 
-    def _launch(self, number: int, outputs: Sequence[int]) -> None:
+    def _arguments(self, outputs: Sequence[int]) -> tuple[int, list[int], Sequence[int], Sequence[float], int]:
         memory = self.lease.memory
         assert memory is not None
-        program, step = self._program, self.schedule.step
         inputs = self._starts + [0] * len(self.schedule.seed_outputs)
         for index, offset_bytes in self._offsets_bytes.items():
             inputs[index] += offset_bytes
         for seed, tensor in self._seeds.items():
             inputs[len(self._starts) + seed] = tensor.data_ptr()
+        return memory.data_ptr(), inputs, outputs, self._numbers, devices.current_stream(self._program.device)
+
+    def _launch(self, number: int, outputs: Sequence[int]) -> None:
+        program, step = self._program, self.schedule.step
         replays = step.replays()
-        step.run(number, memory.data_ptr(), inputs, outputs, self._numbers, devices.current_stream(program.device))
+        step.run(number, *self._arguments(outputs))
         self._next_phase = number + 1
         program.report.graph_launches += step.replays() - replays
         program.report.kernels.update(self.schedule.kernels[number])

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import headrace
-from headrace.bench import capped, changes, experiments, pipeline, rows, runner, spilling, streaming
+from headrace.bench import capped, changes, experiments, pipeline, rows, runner, streaming
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.video import WAN, WAN_VAE
 from headrace.bench.workloads import SD15, SDXL, VAE, Decode, Denoise
@@ -161,13 +161,7 @@ def test_a_crashed_row_is_reported_and_the_others_still_run(monkeypatch, tmp_pat
     gpu_row, cpu_row = rows.ROWS[0], rows.ROWS[-1]
     crashing = replace(cpu_row, name="crashing", experiments=(crash,))
     working = replace(cpu_row, experiments=tuple(map(shrunk, cpu_row.experiments)))
-    monkeypatch.setattr(rows, "ROWS", (gpu_row, crashing, working))
-    monkeypatch.setattr(spilling, "ROWS", ())
-    monkeypatch.setattr("headrace.bench.speech.rows.ROWS", ())
-    monkeypatch.setattr(changes, "ROWS", ())
-    monkeypatch.setattr("headrace.bench.vulkan.ROWS", ())
-    monkeypatch.setattr("headrace.bench.attention.ROWS", ())
-    monkeypatch.setattr("headrace.bench.training.rows.ROWS", ())
+    monkeypatch.setattr("headrace.bench.catalogue.ROWS", (gpu_row, crashing, working))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
     assert main(["bench", "--breakdown", f"--json={tmp_path}/figures.json", f"--trace={tmp_path}/trace.json"]) == 1

@@ -25,13 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     prepare_libraries()
-    from headrace.bench import attention, changes, rows, runner, spilling, vulkan
-    from headrace.bench.comfyui import rows as comfyui
-    from headrace.bench.speech import rows as speech
-    from headrace.bench.training import rows as training
+    from headrace.bench import catalogue, runner
 
-    all_rows = (*rows.ROWS, *changes.ROWS, *comfyui.ROWS, *spilling.ROWS, *speech.ROWS, *training.ROWS, *attention.ROWS)
-    all_rows += vulkan.ROWS
+    all_rows = catalogue.ROWS
     if options.list:
         listing = [(row.name, row.device, target.title, target.reach) for row in all_rows for target in row.targets]
         print_table([("row", "device", "figure", "reach"), *listing])

@@ -75,7 +75,23 @@ struct Vector {
   alignas(sizeof(T) * kLanes) Word words[kWords];
 
   __device__ __forceinline__ static Vector load(const T* address) { return *reinterpret_cast<const Vector*>(address); }
-  __device__ __forceinline__ void store(T* address) const { *reinterpret_cast<Vector*>(address) = *this; }
+
+  // To global memory. Left to itself, CUDA 13.0's compiler often splits such a store into words.
+  __device__ __forceinline__ void store(T* address) const {
+    if constexpr (sizeof words == sizeof(uint4)) {
+      uint4 bits;
+      memcpy(&bits, words, sizeof bits);
+      const auto [x, y, z, w] = bits;
+      asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+    } else if constexpr (sizeof words == sizeof(uint2)) {
+      uint2 bits;
+      memcpy(&bits, words, sizeof bits);
+      const auto [x, y] = bits;
+      asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(address), "r"(x), "r"(y) : "memory");
+    } else {
+      *reinterpret_cast<Vector*>(address) = *this;
+    }
+  }
 
   __device__ __forceinline__ static Vector pack(const float (&values)[kLanes]) {
     Vector vector;

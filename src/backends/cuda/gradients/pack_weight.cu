@@ -106,16 +106,19 @@ struct Turn {
 };
 
 // A thread turns one vector of the weight by one of the result in its registers. A warp reads eight vectors of each
-// row and writes four of each column, and a block's warps follow one another down the rows.
+// row and writes four of each column, and a block's warps follow one another down the rows. Each quarter of a warp
+// is two vectors across, so that both its reads and its writes fill whole sectors.
 constexpr int kTurnedAcross = 8;
 constexpr int kTurnedDown = kThreads / kTurnedAcross;
 
 template <class From, class To>
 __global__ void __launch_bounds__(kThreads) pack_turned(Turn turn, const From* from, To* to) {
   constexpr int kColumns = kVectorLanes<From>, kRows = kVectorLanes<To>;
+  const unsigned across = threadIdx.x % 2 + threadIdx.x % kWarpSize / 8 * 2;
+  const unsigned down = threadIdx.x % 8 / 2 + threadIdx.x / kWarpSize * 4;
   int64_t block = blockIdx.x;
-  const int64_t column = (turn.column_blocks.divide(block) * kTurnedAcross + threadIdx.x % kTurnedAcross) * kColumns;
-  const int64_t row = (block * kTurnedDown + threadIdx.x / kTurnedAcross) * kRows;
+  const int64_t column = (turn.column_blocks.divide(block) * kTurnedAcross + across) * kColumns;
+  const int64_t row = (block * kTurnedDown + down) * kRows;
   int64_t outer = column;
   int64_t inner = turn.inner.divide(outer);
   begin_kernel();

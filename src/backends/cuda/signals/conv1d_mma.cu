@@ -115,7 +115,8 @@ __device__ __forceinline__ void stage_round(const Conv1dProblem& p, const Tiling
 #pragma unroll
         for (int i = 0; i < 4; ++i) quads[j].values[i] = p.prologue(quads[j].values[i], steps[i]);
       }
-      if (row < tiling.rows) store_floats(staged + row * tiling.pitch + place, quads[j].values);
+      const auto& [x, y, z, w] = quads[j].values;
+      if (row < tiling.rows) *reinterpret_cast<float4*>(staged + row * tiling.pitch + place) = {x, y, z, w};
     }
   }
 }

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "cases.h"
+#include "gradients/slopes.h"
 
 namespace headrace::bench {
 namespace {
@@ -95,6 +96,24 @@ std::vector<Case> cast_cases(DType dtype) {
   return cases;
 }
 
+std::vector<Case> elementwise_cases(DType dtype) {
+  using build::Term;
+  const Opcode round = dtype == DType::kBFloat16 ? Opcode::kRoundToBFloat16 : Opcode::kRoundToFloat16;
+  const Layout x = dense(dtype, {1024, 5120});
+  const auto written = [&](auto write) {
+    Graph graph;
+    const Value a = graph.add_input(x), b = graph.add_input(x), c = graph.add_input(x);
+    return graph[build::formula(graph, dtype, write, a, b, c)].op;
+  };
+  const auto geglu = [&](Term value, Term gate, Term) { return value * call(round, call(Opcode::kGelu, gate)); };
+  const auto slope = [&](Term dy, Term value, Term gate) {
+    return gradients::through(Activation::kGelu, call(round, dy * value), gate);
+  };
+  return {{"training/elementwise/cast/1024x5120", Elementwise{.result = x.type()}, {dense(DType::kFloat32, x.shape)}},
+          {"training/elementwise/geglu/1024x5120", written(geglu), {x, x}},
+          {"training/elementwise/geglu_slope/1024x5120", written(slope), {x, x, x}}};
+}
+
 std::vector<Case> sum_and_norm_cases(DType dtype) {
   std::vector<Case> cases;
   const auto add = [&](const Op& op, std::vector<std::optional<Layout>> operands) {
@@ -124,7 +143,8 @@ std::vector<Case> sum_and_norm_cases(DType dtype) {
 }
 
 const bool kRegistered = register_cases(weight_gradient_cases) && register_cases(input_gradient_cases) &&
-                         register_cases(cast_cases) && register_cases(sum_and_norm_cases);
+                         register_cases(cast_cases) && register_cases(elementwise_cases) &&
+                         register_cases(sum_and_norm_cases);
 
 }  // namespace
 }  // namespace headrace::bench

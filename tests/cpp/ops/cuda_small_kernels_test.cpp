@@ -40,7 +40,7 @@ TEST_P(CudaSmallKernelsTest, CopiesAndElementwiseMoveVectorsOrTiles) {
   EXPECT_EQ(check_kernel(Copy{}, {normal(shape)}, kExact), "copy_vectors");
   EXPECT_EQ(check_kernel(Copy{}, {in_order(normal(shape), {0, 2, 1})}, kExact), "copy_transposed");
   EXPECT_EQ(check_kernel(Copy{}, {in_order(normal({9, 2, 72}), {0, 2, 1})}, kExact), "copy_gathered");
-  EXPECT_EQ(kernel_for(Elementwise{.result = {dtype(), shape}, .program = {{Opcode::kAdd, {0, 1}}}}, {shape, shape}),
+  EXPECT_EQ(kernel_for(Elementwise{.result = {dtype(), shape}, .program = {{Opcode::kSub, {0, 1}}}}, {shape, shape}),
             "elementwise_vectors");
 }
 

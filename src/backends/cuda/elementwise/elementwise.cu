@@ -7,6 +7,7 @@
 
 #include "backends/cuda/ampere.cuh"
 #include "backends/cuda/elementwise/interpret.cuh"
+#include "backends/cuda/elementwise/known_formulas.h"
 #include "backends/cuda/elementwise/steps.h"
 #include "backends/cuda/indexing.cuh"
 #include "backends/cuda/kernel_factories.h"
@@ -76,7 +77,8 @@ struct RegisterFile {
     if (argument.held == Held::kSlot) return read(argument.slot, values);
     if constexpr (std::is_same_v<Register, float>) {
       if (argument.held == Held::kFloat16Slot) return Vector<__half>(packed<__half>(argument.slot)).unpack(values);
-      if (argument.held == Held::kBFloat16Slot) return Vector<__nv_bfloat16>(packed<__nv_bfloat16>(argument.slot)).unpack(values);
+      if (argument.held == Held::kBFloat16Slot)
+        return Vector<__nv_bfloat16>(packed<__nv_bfloat16>(argument.slot)).unpack(values);
     }
     for (Register& value : values) value = static_cast<Register>(argument.constant);
   }
@@ -178,7 +180,8 @@ __device__ __forceinline__ void load_operands(const Program& program, const Axis
       file.write(i, values);
       if constexpr (std::is_same_v<Register, float>) {
         if (access.held() == Held::kFloat16Slot) file.template packed<__half>(i) = Vector<__half>::pack(values);
-        if (access.held() == Held::kBFloat16Slot) file.template packed<__nv_bfloat16>(i) = Vector<__nv_bfloat16>::pack(values);
+        if (access.held() == Held::kBFloat16Slot)
+          file.template packed<__nv_bfloat16>(i) = Vector<__nv_bfloat16>::pack(values);
       }
     }
   }
@@ -188,7 +191,8 @@ __device__ __forceinline__ void load_operands(const Program& program, const Axis
 
 // `values` holds the result of the step before, and then this one's.
 template <class Register, int kLanes>
-__device__ __forceinline__ void execute(const Step& step, const RegisterFile<Register>& file, Register (&values)[kLanes]) {
+__device__ __forceinline__ void execute(const Step& step, const RegisterFile<Register>& file,
+                                        Register (&values)[kLanes]) {
   Register second[kLanes];
   memcpy(second, values, sizeof second);
   if (step.arity > 1) file.fetch(step.arguments[1], second);
@@ -241,6 +245,7 @@ std::unique_ptr<Kernel> prepare(const Elementwise& op, const KernelSpec& spec, c
   std::vector<Layout> layouts{spec.result};
   for (const std::optional<Layout>& operand : spec.operands) layouts.push_back(*operand);
   layouts = coalesce(layouts);
+  if (auto kernel = try_known_formula(op, layouts)) return kernel;
   const bool floats = op.domain == Domain::kFloat;
   const int64_t run_length = floats ? kRunLength<float> : kRunLength<int64_t>;
   Shape runs = layouts[0].shape;

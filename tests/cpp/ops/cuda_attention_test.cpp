@@ -45,6 +45,14 @@ TEST_P(CudaAttentionTest, EveryMmaTiling) {
   }
 }
 
+TEST_P(CudaAttentionTest, PlainProblemsTakeWiderMmaTiles) {
+  if (has_wgmma() || dtype() == DType::kFloat32) GTEST_SKIP() << "This needs the sm_80 path and a 16-bit type.";
+  for (const auto& [size, tiling] : {std::pair(40, "128x80x48"), {64, "128x128x64"}, {128, "128x64x128"}}) {
+    const Sizes sizes{2, 135, 300, size};
+    EXPECT_EQ(check(op(sizes), operands(sizes)), std::string("attention_mma_") + tiling);
+  }
+}
+
 // With 140 heads a block takes several jobs, and the wider tilings need fewer rounds, on 114 SMs as on 132.
 TEST_P(CudaAttentionTest, EveryWgmmaTiling) {
   if (!has_wgmma()) GTEST_SKIP() << "This needs Hopper and a 16-bit type.";

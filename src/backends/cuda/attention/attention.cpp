@@ -38,8 +38,14 @@ class AttentionKernel final : public Kernel {
   AttentionKernel(const Attention& op, const KernelSpec& spec, const DeviceInfo& device)
       : problem_(describe_attention(op, spec, spec.result)), device_(device) {
     const DType dtype = spec.result.dtype;
-    const bool wgmma = device.hopper && suits_wgmma(problem_, spec);
+    const bool plain = is_plain(problem_, spec);
+    const bool wgmma = device.hopper && plain;
     variant_ = choose(variants_for(dtype, wgmma), problem_, device.sm_count);
+    if (plain && !wgmma) {
+      const AttentionVariants wider = plain_mma_attention(dtype);
+      const auto found = std::ranges::find(wider, variant_.head_size, &AttentionVariant::head_size);
+      if (found != wider.end()) variant_ = *found;
+    }
     name_ = fmt::format("attention_{}_{}x{}x{}", wgmma ? "wgmma" : "mma", variant_.block_queries, variant_.tile_keys,
                         variant_.head_size);
   }

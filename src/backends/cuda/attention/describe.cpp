@@ -50,7 +50,7 @@ void bind_operands(AttentionProblem& problem, const Launch& launch) {
   if (launch.operands.size() > Attention::kMask) problem.mask.data = launch.operands[Attention::kMask];
 }
 
-bool suits_wgmma(const AttentionProblem& problem, const KernelSpec& spec) {
+bool is_plain(const AttentionProblem& problem, const KernelSpec& spec) {
   // Half the range leaves room to round up to whole tiles.
   constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max() / 2;
   return spec.result.dtype != DType::kFloat32 && mask_of(spec) == nullptr && problem.query.vector_rows &&

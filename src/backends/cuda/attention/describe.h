@@ -15,8 +15,8 @@ AttentionProblem describe_attention(const Attention& op, const KernelSpec& spec,
 // Sets the addresses of the query, the key, the value and the mask.
 void bind_operands(AttentionProblem& problem, const Launch& launch);
 
-// Whether the Hopper kernels take the problem.
-bool suits_wgmma(const AttentionProblem& problem, const KernelSpec& spec);
+// 16 bits, vector rows, a positive scale, and neither a mask nor causality: what the fastest kernels take.
+bool is_plain(const AttentionProblem& problem, const KernelSpec& spec);
 
 // Those of a list in order of head size that pad this head least.
 template <class Variant>

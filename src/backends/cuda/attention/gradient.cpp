@@ -88,7 +88,7 @@ class AttentionGradientKernel final : public Kernel {
   AttentionGradientKernel(const AttentionGradient& op, const KernelSpec& spec, const DeviceInfo& device)
       : problem_(describe(op, spec)), device_(device), dtype_(spec.result.dtype) {
     const bool wgmma =
-        device.hopper && suits_wgmma(problem_, spec) && problem_.dy.vector_rows && problem_.dquery.vector_rows;
+        device.hopper && is_plain(problem_, spec) && problem_.dy.vector_rows && problem_.dquery.vector_rows;
     const GradientVariants variants = variants_for(dtype_, wgmma);
     const int64_t heads = problem_.batch * problem_.heads;
     const PassPlan queries = cheapest_plan(least_padded(variants.query_pass, problem_.head_size),

@@ -136,8 +136,7 @@ __device__ __forceinline__ float restrict_turned_scores(ScoreFragments<Tiling>& 
   const bool masked = problem.mask.data != nullptr;
   // How many of the tile's queries come before the warp's first key.
   const int64_t lead = place.first_query - place.first_key;
-  if (Tiling::kIsPlain || (!masked && !(problem.causal && lead + 16 * Tiling::kRowTiles > 0)))
-    return problem.log2_scale;
+  if (!masked && !(problem.causal && lead + 16 * Tiling::kRowTiles > 0)) return problem.log2_scale;
 
 #pragma unroll
   for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
@@ -268,17 +267,17 @@ constexpr GradientVariant mma_key_pass() {
 template <SixteenBitFloat T>
 GradientVariants mma_gradient_variants() {
   static constexpr GradientVariant kQueryPass[] = {
-      mma_query_pass<MmaGradientTiling<T, 48, 64, 2, 4, false>>(),
-      mma_query_pass<MmaGradientTiling<T, 64, 48, 2, 4, false>>(),
+      mma_query_pass<MmaGradientTiling<T, 48, 48, 2, 4, true>>(),
+      mma_query_pass<MmaGradientTiling<T, 64, 32, 2, 4, true>>(),
       mma_query_pass<MmaGradientTiling<T, 80, 64, 1, 4, true>>(),
       mma_query_pass<MmaGradientTiling<T, 128, 48, 1, 4, true>>(),
       mma_query_pass<MmaGradientTiling<T, 160, 32, 1, 4, true>>(),
   };
   static constexpr GradientVariant kKeyPass[] = {
-      mma_key_pass<MmaGradientTiling<T, 48, 48, 2, 4, false>>(),
+      mma_key_pass<MmaGradientTiling<T, 48, 32, 2, 4, true>>(),
       mma_key_pass<MmaGradientTiling<T, 64, 32, 2, 4, false>>(),
       mma_key_pass<MmaGradientTiling<T, 80, 64, 1, 4, true>>(),
-      mma_key_pass<MmaGradientTiling<T, 128, 48, 1, 4, false>>(),
+      mma_key_pass<MmaGradientTiling<T, 128, 32, 1, 4, true>>(),
       mma_key_pass<MmaGradientTiling<T, 160, 32, 1, 4, false>>(),
   };
   return {kQueryPass, kKeyPass};

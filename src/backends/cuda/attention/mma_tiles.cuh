@@ -41,7 +41,7 @@ struct MmaTiling {
 };
 
 // The same tiling, for plain problems only. Without the code for the others it has registers for wider tiles.
-template <class Tiling, bool kHoldsQueries = Tiling::kQueriesInRegisters>
+template <class Tiling, bool kHoldsQueries>
 struct Plain : Tiling {
   static constexpr bool kIsPlain = true;
   static constexpr bool kQueriesInRegisters = kHoldsQueries;

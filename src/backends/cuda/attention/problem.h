@@ -50,5 +50,7 @@ AttentionVariants mma_attention_float32();
 // These need Hopper, vector rows, a positive scale, 32-bit token counts, and neither a mask nor causality.
 AttentionVariants wgmma_attention_float16();
 AttentionVariants wgmma_attention_bfloat16();
+// For 16-bit problems with the same needs but Hopper. These replace the mma variants of their head sizes.
+AttentionVariants plain_mma_attention(DType dtype);
 
 }  // namespace headrace::cuda

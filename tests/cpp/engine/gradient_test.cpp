@@ -80,6 +80,20 @@ TEST_F(Gradients, ProductsAndConvolutions) {
   check(conv(image(), 2, 2, {.dilation = {2, 1}, .pad_before = {3, 2}}));
 }
 
+TEST_F(Gradients, WeightsAreNotTurnedWhereProductsReadThemAsTheyLie) {
+  const Value x = input({3, 8});
+  const Value y = add(linear(x, 16), linear(x, 16));
+  give_every_op_a_kernel();
+  EXPECT_THAT(check(y), Contains("pack_weight"));
+  capabilities.has_kernel = [](const Op& op, OperandTypes operands) {
+    return is_training_op(op) || (std::holds_alternative<MatMul>(op) && operands.size() == 2);
+  };
+  const std::vector<std::string_view> ops = check(y);
+  EXPECT_THAT(ops, Not(Contains("pack_weight")));
+  EXPECT_EQ(std::ranges::count(ops, "matmul"), 2);
+  EXPECT_THAT(ops, Not(Contains("elementwise")));
+}
+
 TEST_F(Gradients, Norms) {
   const Value normed = build::group_norm(graph, image(), weight({4}), weight({4}), {.groups = 2});
   check(normed);

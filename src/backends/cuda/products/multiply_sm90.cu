@@ -18,9 +18,9 @@ namespace {
 constexpr int kStepBytes = TileShape{}.step_bytes;
 constexpr int kWgmmaRows = 64;
 constexpr int kWgmmaDepthBytes = 32;
-// A step of turned weights is square panels, with a row for each depth.
-constexpr int kPanelColumns = kStepBytes / 2;
-constexpr int kPanelBytes = kPanelColumns * kStepBytes;
+
+// A step of turned weights is panels that divide the tile's columns, with a row for each depth.
+constexpr int panel_columns(int tile_columns) { return tile_columns % 64 == 0 ? 64 : 32; }
 
 struct Operands {
   CUtensorMap x;
@@ -33,7 +33,9 @@ template <class T, int kColumns, bool kAlternates, bool kTurned>
 struct Multiplier {
   static constexpr int kStepDepth = kStepBytes / sizeof(T);
   static constexpr int kRowsBytes = kTileRows * kStepBytes;
-  static constexpr int kColumnsBytes = round_up(kColumns, kTurned ? kPanelColumns : 1) * kStepBytes;
+  static constexpr int kColumnsBytes = kColumns * kStepBytes;
+  static constexpr int kPanelColumns = panel_columns(kColumns);
+  static constexpr int kColumnsRowBytes = kTurned ? kPanelColumns * sizeof(T) : kStepBytes;
   static constexpr int kGroupsPerTile = kAlternates ? 1 : kConsumerGroups;
   static constexpr int kGroupRows = kTileRows / kGroupsPerTile;
   static constexpr int kBlocks = kGroupRows / kWgmmaRows;
@@ -144,8 +146,8 @@ struct Multiplier {
 #pragma unroll 1
     do {
       const MatrixDescriptor rows = describe_matrix<kStepBytes>(ring.address() + group_row * kStepBytes);
-      const MatrixDescriptor columns =
-          describe_matrix<kStepBytes>(ring.address() + kRowsBytes, kTurned ? kPanelBytes : kVectorBytes);
+      const MatrixDescriptor columns = describe_matrix<kColumnsRowBytes>(
+          ring.address() + kRowsBytes, kTurned ? kPanelColumns * kStepBytes : kVectorBytes);
       ring.wait_until_filled();
       begin_wgmma();
 #pragma unroll
@@ -259,9 +261,10 @@ Operands map_operands(const Product& product, const TileShape& shape, bool paire
     const Part& part = product.parts[index];
     const int64_t stride = part.weight_stride;
     if (product.turned_weights) {
-      operands.weights[index] =
-          make_tensor_map(product.dtype, part.weight,
-                          {{part.columns, 1, kPanelColumns}, {product.depth(), stride, step_depth}}, kStepBytes);
+      const int columns = panel_columns(shape.columns);
+      operands.weights[index] = make_tensor_map(product.dtype, part.weight,
+                                                {{part.columns, 1, columns}, {product.depth(), stride, step_depth}},
+                                                columns * static_cast<int>(size_bytes(product.dtype)));
       continue;
     }
     // The three middle axes put each band's rows in the order that TileSums asks for.

@@ -92,16 +92,20 @@ class TileSums {
     }
     if (product_.residual) {
       add_rows(static_cast<const T*>(product_.residual) + part_.residual_offset, product_.residual_strides);
-      if constexpr (kTurned) trade_columns();
     }
   }
 
   __device__ __forceinline__ void store() {
-    if constexpr (kTurned) trade_columns();
     if (product_.partials) {
       float* partials = product_.partials + part_.first_partial_column;
-      store_rows<kBands>(
-          [&](Index row) { return partials + (split_ * product_.rows + row) * product_.partial_columns; });
+      const auto partial_row = [&](Index row) {
+        return partials + (split_ * product_.rows + row) * product_.partial_columns;
+      };
+      if constexpr (kTurned) {
+        store_pairs(partial_row);
+      } else {
+        store_rows<kBands>(partial_row);
+      }
       return;
     }
     const auto result_row = [&](Index row) {
@@ -109,7 +113,7 @@ class TileSums {
              product_.result_strides.offset(product_.pixel(row));
     };
     if constexpr (kTurned) {
-      store_rows<kBands>(result_row);
+      store_traded(result_row);
     } else if (kBands % 2 == 0 && product_.gated) {
       activate_from<kBands / 2>();
       for_each_vector<kBands / 2>([&](int row, int band) {
@@ -149,22 +153,18 @@ class TileSums {
     }
   }
 
-  // Thread t's pair j of each band becomes thread j's pair t.
-  __device__ __forceinline__ void trade_columns() {
+  // Of four threads, the word j of thread t becomes the word t of thread j.
+  __device__ __forceinline__ static void trade(uint32_t (&words)[4]) {
 #pragma unroll
     for (int distance = 1; distance <= 2; ++distance) {
       const bool upper = (threadIdx.x & distance) != 0;
-      for_each_vector<kBands>([&](int row, int band) {
 #pragma unroll
-        for (int column = 0; column < kThreadColumns; ++column) {
-          if ((column & 2 * distance) != 0) continue;
-          float& low = at(row, band, column);
-          float& high = at(row, band, column + 2 * distance);
-          const float traded = __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
-          low = upper ? traded : low;
-          high = upper ? high : traded;
-        }
-      });
+      for (int low = 0; low < 4; ++low) {
+        if ((low & distance) != 0) continue;
+        const uint32_t traded = __shfl_xor_sync(kWholeWarp, upper ? words[low] : words[low + distance], distance);
+        words[low] = upper ? traded : words[low];
+        words[low + distance] = upper ? words[low + distance] : traded;
+      }
     }
   }
 
@@ -194,7 +194,13 @@ class TileSums {
       rows[row] = base + strides.offset(product_.pixel(min(row_index(row), end_row_ - 1)));
     for_each_vector<kBands>([&](int row, int band) {
       float addend[kThreadColumns];
-      load_columns(rows[row] + column_to_load(band), addend);
+      if constexpr (kTurned) {
+        auto vector = Vector<T>::load(rows[row] + column_to_load(band));
+        trade(vector.words);
+        vector.unpack(addend);
+      } else {
+        load_columns(rows[row] + column_to_load(band), addend);
+      }
 #pragma unroll
       for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) += addend[i];
     });
@@ -232,6 +238,42 @@ class TileSums {
         if (first_column_ + band * kBandColumns < end_column_) {
           store_floats(address + band * kBandColumns + column % kThreadColumns, vector);
         }
+      }
+    }
+  }
+
+  template <class RowAddress>
+  __device__ __forceinline__ void store_traded(RowAddress row_address) {
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      T* const address = row_address(row_index(row)) + first_column_;
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        Vector<T> vector;
+#pragma unroll
+        for (int i = 0; i < kThreadColumns; i += 2)
+          vector.words[i / 2] = pack_pair<T>(at(row, band, i), at(row, band, i + 1));
+        trade(vector.words);
+        if (row_index(row) < end_row_ && first_column_ + band * kBandColumns < end_column_) {
+          vector.store(address + band * kBandColumns);
+        }
+      }
+    }
+  }
+
+  // Float32 sums need no trade: the pairs of four threads fill a sector.
+  template <class RowAddress>
+  __device__ __forceinline__ void store_pairs(RowAddress row_address) {
+    const Index first = first_column_ - threadIdx.x % 4 * (kThreadColumns - 2);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (row_index(row) >= end_row_) continue;
+      float* const address = row_address(row_index(row)) + first;
+#pragma unroll
+      for (int column = 0; column < kColumns; column += kThreadColumns) {
+        const int band = column / kBandColumns, i = column % kBandColumns / 4;
+        if (first + column < end_column_)
+          Vector<float, 2>{at(row, band, i), at(row, band, i + 1)}.store(address + column);
       }
     }
   }

@@ -346,13 +346,17 @@ def test_install_into_comfyuis_environment_adds_only_headrace(tmp_path):
     comfyuis_python = os.environ.get("HEADRACE_COMFYUI_PYTHON", sys.executable)
     subprocess.run([comfyuis_python, "-m", "venv", environment], check=True)
     (packages,) = environment.glob("lib/*/site-packages")
-    paths = subprocess.check_output([comfyuis_python, "-c", "import sys; print(*sys.path, sep='\\n')"], text=True)
-    paths = [path for path in paths.splitlines() if path and pathlib.Path(path) != PACK.parent / "python"]
+    print_path = "import sys; print(*sys.path, sep='\\n')"
+    paths = subprocess.check_output([comfyuis_python, "-c", print_path], text=True).splitlines()
+    own_paths = subprocess.check_output([python, "-I", "-c", print_path], text=True).splitlines()
+    paths = [path for path in paths if path not in ("", str(PACK.parent / "python"), *own_paths)]
     (packages / "comfyui.pth").write_text("\n".join(paths))
     variables, before = {"PYTHONPATH": "", "HEADRACE_COMFYUI_PYTHON": python}, set(packages.iterdir())
 
-    install = [python, "-m", "pip", "install", os.environ["HEADRACE_INSTALL"]]
-    subprocess.run(install, env=os.environ | variables, check=True)
+    # The extension looks for oneDNN in its own environment, so a copy in the one beneath must not count.
+    (onednn,) = re.findall(r"onednn-cpu-gomp==[\d.]+", (PACK.parent / "pyproject.toml").read_text())
+    for arguments in (["--ignore-installed", "--no-deps", onednn], [os.environ["HEADRACE_INSTALL"]]):
+        subprocess.run([python, "-m", "pip", "install", *arguments], env=os.environ | variables, check=True)
     assert {path.name.partition("-")[0] for path in set(packages.iterdir()) - before} - {"onednn_cpu_gomp"} == {
         "headrace"
     }

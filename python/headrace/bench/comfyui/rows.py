@@ -52,7 +52,7 @@ def errors(server: Server, sampling: Sampling) -> Measurements:
     """Of each side's first step, against float32 arithmetic on the same weights."""
     sides = sampling.sides(server)
     exact, _ = server.compute(sampling.of(Node("ModelComputeDtype", model=sides["plain"], dtype="fp32"), 1))
-    measured, state = {}, {}
+    measured: Measurements = {}
     for side, model in sides.items():
         result, state = server.compute(sampling.of(model, 1))
         measured[f"{side}_error"] = relative_error(result, exact)

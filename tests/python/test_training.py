@@ -69,12 +69,13 @@ def test_every_parameters_gradient_meets_the_fidelity_rule(device, kind, dtype):
     batch = batch_for(model, 18, 12, batch=3)
     exact = gradients(plain, batch)
     peer = None if dtype == torch.float32 else gradients(plain, batch, dtype)
-    first, *later = [gradients(model, batch, dtype) for _ in range(4 if device == "cuda" else 2)]
+    first, repeats = gradients(model, batch, dtype), 6 if device == "cuda" else 1
     assert_same_gradients(first, exact, peer)
-    assert all(torch.equal(it, later[-1][name]) for name, it in first.items() if it is not None)
+    for _ in range(repeats):
+        assert all(it is None or torch.equal(it, first[name]) for name, it in gradients(model, batch, dtype).items())
     assert_native(model)
     report = headrace.report(model)
-    assert (report.captures, report.backward_passes) == (1, len(later) + 1)
+    assert (report.captures, report.backward_passes) == (1, repeats + 1)
     if device == "cuda":
         assert report.graph_launches > 0
     if device == "cuda" and dtype != torch.float32:

@@ -16,14 +16,8 @@ from headrace.bench.training.workloads import FineTuning, GradientReference, Tra
 from headrace.bench.workloads import Inputs, Size
 from headrace.measure import PeakMemory, timed
 
-# The optimizer's state is made in the first, which moves the gradients; CUDA graphs are recorded in the third.
+# In turns, since the sides share PyTorch's allocator, and a CUDA graph is recorded once its addresses recur.
 _WARM_UP_STEPS = 4
-
-
-def _warmed_up(call: Call) -> Call:
-    for _ in range(_WARM_UP_STEPS):
-        call()
-    return call
 
 
 def _with_memory_efficient_attention(call: Call) -> Tensor:
@@ -43,11 +37,12 @@ def steady_step(workload: FineTuning, count: int, repeats: int, device: torch.de
     """Plain and Headrace; on a GPU also plain with xformers' attention kernel, and plain as one CUDA graph."""
     batch = workload.batch(count, device)
     plain, ours, error = _checked_twins(workload, batch, device)
-    calls: dict[str, Call] = {"plain": partial(plain.step, batch), "headrace": _warmed_up(partial(ours.step, batch))}
-    calls["plain"]()
+    calls: dict[str, Call] = {"plain": partial(plain.step, batch), "headrace": partial(ours.step, batch)}
+    calls["plain"]()  # Makes the optimizer's state, which a CUDA graph must find there.
     if device.type == "cuda":
         calls["efficient"] = partial(_with_memory_efficient_attention, calls["plain"])
         calls["graphed"] = graphed(calls["plain"])
+    median_ms(calls, _WARM_UP_STEPS, device)
     measured = median_ms(calls, repeats, device)
     for trainer in (plain, ours):
         trainer.require_no_skipped_step()
@@ -60,7 +55,8 @@ def compiled_step(workload: FineTuning, count: int, repeats: int, device: torch.
     plain.model = cast(nn.Module, torch.compile(plain.model, mode="reduce-overhead"))
     calls = {"compiled": partial(plain.step, batch), "headrace": partial(ours.step, batch)}
     measured = {"compile_s": timed(calls["compiled"], device)[1], "gradient_error": error}
-    return measured | median_ms({side: _warmed_up(call) for side, call in calls.items()}, repeats, device)
+    median_ms(calls, _WARM_UP_STEPS, device)
+    return measured | median_ms(calls, repeats, device)
 
 
 def activation_memory(workload: FineTuning, count: int, part: float, device: torch.device) -> Measurements:
@@ -85,7 +81,8 @@ def activation_memory(workload: FineTuning, count: int, part: float, device: tor
         require_native(model)
         measured[f"{side}_mib"] = peak_bytes(model) / 2**20
         calls[side] = partial(Trainer(workload, model, device).step, batch)
-    return measured | median_ms({side: _warmed_up(call) for side, call in calls.items()}, 7, device)
+    median_ms(calls, _WARM_UP_STEPS, device)
+    return measured | median_ms(calls, 7, device)
 
 
 def first_steps(workload: FineTuning, count: int, bucket: Size, device: torch.device) -> Measurements:
@@ -93,7 +90,8 @@ def first_steps(workload: FineTuning, count: int, bucket: Size, device: torch.de
     model = workload.build(device)
     trainer, batch = Trainer(workload, model, device), workload.batch(count, device)
     first_s = timed(lambda: (headrace.accelerate(model, device=str(device)), trainer.step(batch)), device)[1]
-    _warmed_up(partial(trainer.step, batch))
+    for _ in range(_WARM_UP_STEPS):
+        trainer.step(batch)
     batch = workload.batch(count, device, bucket)
     bucket_s = timed(partial(trainer.step, batch), device)[1]
 

@@ -2,9 +2,9 @@
 // One read and one write make 4 bytes for each element, against 2 * depth FLOPs: memory-bound up to a depth of some
 // 256.
 //
-// A warp takes 16 rows of 64 columns, with no shared memory. It is free to choose which column and which depth each
-// place of an mma stands for, and chooses so that a thread's places are neighbours in memory. Up to a depth of 32 it
-// asks for all its operands before it uses any, and so waits for memory once.
+// A warp takes 16 rows of 64 columns. It is free to choose which column and which depth each place of an mma stands
+// for, and chooses so that a thread's places are neighbours in memory. Up to a depth of 32 it asks for all its operands
+// before it uses any, and so waits for memory once.
 #include "backends/cuda/ampere.cuh"
 #include "backends/cuda/lambda_kernel.h"
 #include "backends/cuda/launch.cuh"
@@ -15,7 +15,7 @@ namespace headrace::cuda {
 namespace {
 
 constexpr int64_t kMostDepth = 256;
-constexpr int kWarps = 4;
+constexpr int kWarps = 4, kBlocksPerSm = 4;
 constexpr int kWarpRows = 16, kWarpColumns = 64, kStepDepth = 16, kStepsAtOnce = 2;
 constexpr int kRunColumns = 8, kRunDepth = 4;
 
@@ -30,6 +30,7 @@ struct Problem {
   Matrix a, b, addend, result;
   int depth;
   unsigned column_blocks;
+  unsigned rows_at_once;  // Of the blocks that run together. Each prefetches for the one that will take its place.
   const float* scale;
 };
 
@@ -92,33 +93,70 @@ __device__ __forceinline__ void prefetch(const Matrix& matrix, Index<kRuns> oute
   }
 }
 
-// A thread's share of b for one step: four neighbouring depths of eight neighbouring columns.
+// For each step, a thread's share of b: four neighbouring depths of eight neighbouring columns.
 template <bool kAlongDepth>
-struct Patch {
-  static constexpr int kLines = kAlongDepth ? kRunColumns : kRunDepth;
-  static constexpr int kLength = kAlongDepth ? kRunDepth : kRunColumns;
-  Run<kLength> lines[kLines];
+struct Patches;
+
+template <>
+struct Patches<true> {
+  Run<kRunDepth> columns[kStepsAtOnce][kRunColumns];
 
   template <bool kRuns>
-  __device__ __forceinline__ void load(const Matrix& b, Index<kRuns> depth, Index<kRuns> column) {
+  __device__ __forceinline__ void load(const Matrix& b, int first_depth, Index<kRuns> first_column, int depth,
+                                       int run) {
 #pragma unroll
-    for (int i = 0; i < kLines; ++i) {
-      lines[i] = load_run<kRuns, kLength>(b, (kAlongDepth ? column : depth) + i, kAlongDepth ? depth : column);
+    for (int step = 0; step < kStepsAtOnce; ++step) {
+#pragma unroll
+      for (int i = 0; i < kRunColumns; ++i) {
+        columns[step][i] = load_run<kRuns, kRunDepth>(b, first_column + run * kRunColumns + i,
+                                                      first_depth + step * kStepDepth + depth);
+      }
     }
   }
 
-  __device__ __forceinline__ uint32_t pair_of_depths(int column, int pair) const {
-    if constexpr (kAlongDepth) {
-      return lines[column].words[pair];
-    } else {
-      return __byte_perm(lines[2 * pair].words[column / 2], lines[2 * pair + 1].words[column / 2],
-                         column % 2 == 0 ? 0x5410 : 0x7632);
+  __device__ __forceinline__ uint32_t pair_of_depths(int step, int column, int pair) const {
+    return columns[step][column].words[pair];
+  }
+};
+
+// By way of shared memory: neighbouring threads want different rows, and read directly these would fill the L1's time.
+template <>
+struct Patches<false> {
+  Run<kRunColumns> rows[kStepsAtOnce][kRunDepth];
+
+  template <bool kRuns>
+  __device__ __forceinline__ void load(const Matrix& b, int first_depth, Index<kRuns> first_column, int depth,
+                                       int run) {
+    constexpr int kRunsInRow = kWarpColumns / kRunColumns;
+    constexpr int kRowsAtOnce = kWarps * kWarpSize / kRunsInRow, kTurns = kStepsAtOnce * kStepDepth / kRowsAtOnce;
+    __shared__ Run<kRunColumns> tile[kStepsAtOnce * kStepDepth][kRunsInRow];
+    const auto at = [&](int row, int place) -> auto& { return tile[row][place ^ (row / kRunDepth % 4)]; };
+    const int own_row = threadIdx.x / kRunsInRow, own_run = threadIdx.x % kRunsInRow;
+    Run<kRunColumns> fetched[kTurns];
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) {
+      fetched[turn] = load_run<kRuns, kRunColumns>(b, first_depth + turn * kRowsAtOnce + own_row,
+                                                   first_column + own_run * kRunColumns);
     }
+    if (first_depth > 0) __syncthreads();
+#pragma unroll
+    for (int turn = 0; turn < kTurns; ++turn) at(turn * kRowsAtOnce + own_row, own_run) = fetched[turn];
+    __syncthreads();
+#pragma unroll
+    for (int step = 0; step < kStepsAtOnce; ++step) {
+#pragma unroll
+      for (int i = 0; i < kRunDepth; ++i) rows[step][i] = at(step * kStepDepth + depth + i, run);
+    }
+  }
+
+  __device__ __forceinline__ uint32_t pair_of_depths(int step, int column, int pair) const {
+    return __byte_perm(rows[step][2 * pair].words[column / 2], rows[step][2 * pair + 1].words[column / 2],
+                       column % 2 == 0 ? 0x5410 : 0x7632);
   }
 };
 
 template <class T, bool kAlongDepth, bool kRuns>
-__global__ void __launch_bounds__(kWarps* kWarpSize, kRuns ? 4 : 1) product_sum(const Problem problem) {
+__global__ void __launch_bounds__(kWarps* kWarpSize, kRuns ? kBlocksPerSm : 1) product_sum(const Problem problem) {
   allow_next_kernel();
   using Place = Index<kRuns>;
   const int group = threadIdx.x % kWarpSize / 4;
@@ -128,11 +166,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kRuns ? 4 : 1) product_sum(
   // Column n of mma i is first_column + n / 2 * 8 + n % 2 * 32 + i. So sum `place` of all eight is one run.
   const auto row_of = [&](int place) { return first_row + group + place / 2 * 8; };
   const auto column_of = [&](int place) { return first_column + member * kRunColumns + place % 2 * 32; };
-  const Place b_column = first_column + group / 2 * kRunColumns + group % 2 * 32;
+  const int b_run = group / 2 + group % 2 * 4;
 
   prefetch<kRuns>(problem.addend, row_of(member), first_column + member % 2 * 32);
+  prefetch<kRuns>(problem.addend, row_of(member) + problem.rows_at_once, first_column + member % 2 * 32);
   prefetch<kRuns>(problem.a, row_of(member), member % 2 * kStepDepth);
-  kAlongDepth ? prefetch<kRuns>(problem.b, b_column + 2 * member, 0)
+  kAlongDepth ? prefetch<kRuns>(problem.b, first_column + b_run * kRunColumns + 2 * member, 0)
               : prefetch<kRuns>(problem.b, threadIdx.x / 4, first_column + member * 16);
   wait_for_previous_kernel();
 
@@ -146,20 +185,20 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kRuns ? 4 : 1) product_sum(
 #pragma unroll 1
   for (int first = 0; first < problem.depth; first += kStepsAtOnce * kStepDepth) {
     Run<kRunDepth> upper[kStepsAtOnce], lower[kStepsAtOnce];
-    Patch<kAlongDepth> b[kStepsAtOnce];
 #pragma unroll
     for (int step = 0; step < kStepsAtOnce; ++step) {
       const int depth = first + step * kStepDepth + member * kRunDepth;
       upper[step] = load_run<kRuns, kRunDepth>(problem.a, row_of(0), depth);
       lower[step] = load_run<kRuns, kRunDepth>(problem.a, row_of(2), depth);
-      b[step].template load<kRuns>(problem.b, depth, b_column);
     }
+    Patches<kAlongDepth> b;
+    b.template load<kRuns>(problem.b, first, first_column, member * kRunDepth, b_run);
 #pragma unroll
     for (int step = 0; step < kStepsAtOnce; ++step) {
       const uint32_t a[4] = {upper[step].words[0], lower[step].words[0], upper[step].words[1], lower[step].words[1]};
 #pragma unroll
       for (int i = 0; i < kRunColumns; ++i) {
-        mma_16x8x16<T>(sums[i], a, b[step].pair_of_depths(i, 0), b[step].pair_of_depths(i, 1));
+        mma_16x8x16<T>(sums[i], a, b.pair_of_depths(step, i, 0), b.pair_of_depths(step, i, 1));
       }
     }
   }
@@ -198,15 +237,19 @@ bool has_kernel(const MatMul& /*op*/, OperandTypes operands) {
   return a.shape[3] % kRunColumns == 0 && operands[MatMul::kB]->shape[3] % kRunColumns == 0;
 }
 
-std::unique_ptr<Kernel> prepare_product_sum(const KernelSpec& spec) {
+std::unique_ptr<Kernel> prepare_product_sum(const KernelSpec& spec, const DeviceInfo& device) {
   const Layout& b = spec.operands[ProductSum::kB].value();
   const bool along_depth = b.strides[2] == 1;
+  const auto column_blocks = static_cast<unsigned>(ceil_div(b.shape[3], kWarpColumns));
+  const auto row_blocks_at_once =
+      static_cast<unsigned>(ceil_div(int64_t{device.sm_count} * kBlocksPerSm, column_blocks));
   const Problem problem{.a = matrix_of(spec.operands[ProductSum::kA].value(), 3, kRunDepth),
                         .b = along_depth ? matrix_of(b, 2, kRunDepth) : matrix_of(b, 3, kRunColumns),
                         .addend = matrix_of(spec.operands[ProductSum::kAddend].value(), 3, kRunColumns),
                         .result = matrix_of(spec.result, 3, kRunColumns),
                         .depth = static_cast<int>(b.shape[2]),
-                        .column_blocks = static_cast<unsigned>(ceil_div(b.shape[3], kWarpColumns))};
+                        .column_blocks = column_blocks,
+                        .rows_at_once = row_blocks_at_once * kWarps * kWarpRows};
   const auto blocks = static_cast<unsigned>(problem.column_blocks * ceil_div(spec.result.shape[2], kWarps * kWarpRows));
   const bool has_runs = problem.a.has_runs && problem.b.has_runs && problem.addend.has_runs && problem.result.has_runs;
   const auto kernel = dispatch_half(b.dtype, [&]<class T>(T) {

@@ -1,9 +1,9 @@
 """Nodes that write model files, make up conditions, time a sampler, and hand results to the process outside."""
 
-import dataclasses
 import json
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -86,7 +86,7 @@ def Keep(value: Any, name: str) -> dict[str, Any]:
     torch.save(value.cpu(), f"{folder_paths.get_output_directory()}/{name}")
     engines = next(module for key, module in list(sys.modules.items()) if key.endswith("headrace.engines"))
     report, device = engines.report(), comfy.model_management.get_torch_device()
-    fields = {field.name: getattr(report, field.name) for field in dataclasses.fields(report) if field.name != "models"}
+    fields = {name: it for name, it in vars(report).items() if isinstance(it, int | float | str | Counter)}
     return (
         fields
         | _last_run

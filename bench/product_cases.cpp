@@ -14,13 +14,24 @@ struct LinearSizes {
 };
 
 constexpr LinearSizes kLinears[] = {
-    {"sd15", 8192, 320, 320, Epilogue::kResidual},   {"sd15", 8192, 320, 2560, Epilogue::kGeglu},
-    {"sd15", 8192, 1280, 320, Epilogue::kResidual},  {"sd15", 2048, 640, 640, Epilogue::kResidual},
-    {"sd15", 2048, 640, 5120, Epilogue::kGeglu},     {"sd15", 512, 1280, 1280, Epilogue::kResidual},
-    {"sd15", 512, 1280, 10240, Epilogue::kGeglu},    {"sd15", 512, 5120, 1280, Epilogue::kResidual},
-    {"sdxl", 8192, 640, 640, Epilogue::kResidual},   {"sdxl", 8192, 640, 5120, Epilogue::kGeglu},
-    {"sdxl", 2048, 1280, 1280, Epilogue::kResidual}, {"sdxl", 2048, 1280, 3840},
-    {"sdxl", 2048, 1280, 10240, Epilogue::kGeglu},   {"sdxl", 2048, 5120, 1280, Epilogue::kResidual},
+    {"sd15", 8192, 320, 320, Epilogue::kResidual},
+    {"sd15", 8192, 320, 2560, Epilogue::kGeglu},
+    {"sd15", 8192, 1280, 320, Epilogue::kResidual},
+    {"sd15", 2048, 640, 640, Epilogue::kResidual},
+    {"sd15", 2048, 640, 5120, Epilogue::kGeglu},
+    {"sd15", 512, 1280, 1280, Epilogue::kResidual},
+    {"sd15", 512, 1280, 10240, Epilogue::kGeglu},
+    {"sd15", 512, 5120, 1280, Epilogue::kResidual},
+    {"sdxl", 8192, 640, 640, Epilogue::kResidual},
+    {"sdxl", 8192, 640, 5120, Epilogue::kGeglu},
+    {"sdxl", 2048, 1280, 1280, Epilogue::kResidual},
+    {"sdxl", 2048, 1280, 3840},
+    {"sdxl", 2048, 1280, 10240, Epilogue::kGeglu},
+    {"sdxl", 2048, 5120, 1280, Epilogue::kResidual},
+    {"batch16", 65536, 320, 320},
+    {"batch16", 65536, 320, 2560},
+    {"batch16", 65536, 2560, 320},
+    {"batch16", 16384, 640, 5120},
 };
 
 struct ConvSizes {
@@ -30,11 +41,12 @@ struct ConvSizes {
 };
 
 constexpr ConvSizes kConvolutions[] = {
-    {"sd15", 2, 64, 4, 320},           {"sd15", 2, 64, 320, 320},  {"sd15", 2, 32, 640, 640},
-    {"sd15", 2, 16, 1280, 1280},       {"sd15", 2, 8, 1280, 1280}, {"sd15", 2, 8, 2560, 1280},
-    {"sdxl", 2, 128, 320, 320},        {"sdxl", 2, 64, 640, 640},  {"sdxl", 2, 32, 1280, 1280},
-    {"sdxl", 2, 32, 1280, 1280, true}, {"vae", 1, 256, 512, 512},  {"vae", 1, 512, 256, 256},
-    {"vae", 1, 512, 256, 256, true},   {"vae", 1, 1024, 128, 128}, {"vae", 1, 1024, 128, 3},
+    {"sd15", 2, 64, 4, 320},           {"sd15", 2, 64, 320, 320},     {"sd15", 2, 32, 640, 640},
+    {"sd15", 2, 16, 1280, 1280},       {"sd15", 2, 8, 1280, 1280},    {"sd15", 2, 8, 2560, 1280},
+    {"sdxl", 2, 128, 320, 320},        {"sdxl", 2, 64, 640, 640},     {"sdxl", 2, 32, 1280, 1280},
+    {"sdxl", 2, 32, 1280, 1280, true}, {"vae", 1, 256, 512, 512},     {"vae", 1, 512, 256, 256},
+    {"vae", 1, 512, 256, 256, true},   {"vae", 1, 1024, 128, 128},    {"vae", 1, 1024, 128, 3},
+    {"batch16", 16, 64, 320, 320},     {"batch16", 16, 32, 640, 640}, {"batch16", 16, 16, 1280, 1280},
 };
 
 Case linear_case(const LinearSizes& sizes, DType dtype) {

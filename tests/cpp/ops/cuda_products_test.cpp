@@ -98,6 +98,13 @@ TEST_P(CudaProductTest, Sm80Kernel) {
   EXPECT_EQ(check_on(2, false, kUpsampling, conv({2, 13, 11, 24}, 136, 2)), "conv2d_folded_mma");
 }
 
+TEST_P(CudaProductTest, Sm80KernelOfPatches) {
+  if (dtype() == DType::kFloat32) GTEST_SKIP() << "It takes 16-bit operands.";
+  EXPECT_EQ(check_on(2, false, kSame, conv({2, 30, 27, 96}, 136)), "conv2d_mma_patches");
+  EXPECT_EQ(check_on(2, false, Conv2d{.pad_before = {2, 0}}, {{1, 47, 33, 32}, {8, 32, 3, 3}, {}, {}, {}}),
+            "conv2d_mma_patches");
+}
+
 TEST_P(CudaProductTest, NarrowKernel) {
   if (dtype() == DType::kFloat32) GTEST_SKIP() << "It takes 16-bit operands.";
   EXPECT_EQ(check_on(2, false, Linear{.activation = Activation::kSilu}, linear(77, 2056, 16, true)), "linear_narrow");

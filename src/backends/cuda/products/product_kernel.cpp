@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backends/cuda/products/pack.h"
+#include "backends/cuda/products/patches.h"
 
 namespace headrace::cuda {
 namespace {
@@ -32,6 +33,10 @@ ProductKernel::ProductKernel(ProductSpec spec, const DeviceInfo& device)
   const bool needs_partials = !product_.has_vectors || (activates && spec_.residual) ||
                               (product_.is_exact() && spec_.activation == Activation::kGelu);
   schedule_ = choose_schedule(product_, device.hopper && suits_sm90(), needs_partials, sm_count_);
+  if (const std::optional<double> ns = patches_ns(product_, sm_count_); ns && !schedule_.is_sm90()) {
+    takes_patches_ = *ns < schedule_.estimate_ns;
+    if (takes_patches_) schedule_ = {.estimate_ns = *ns};
+  }
   apply_schedule(schedule_, product_);
   if (schedule_.has_partials) reserve(use_partials(product_));
 
@@ -42,11 +47,10 @@ ProductKernel::ProductKernel(ProductSpec spec, const DeviceInfo& device)
     packed_x_ = reserve(type.bytes());
   }
   for (size_t part = 0; part < spec_.parts.size(); ++part) place_weight(part);
-  name_ = fmt::format("{}{}_{}{}", spec_.op_name,
-                      spec_.upsample            ? "_folded"
-                      : product_.turned_weights ? "_turned"
-                                                : "",
-                      unit_name(product_, schedule_), schedule_.splits > 1 ? "_split" : "");
+  const auto mark = [](bool holds, std::string_view text) { return holds ? text : ""; };
+  name_ = fmt::format("{}{}{}_{}{}{}", spec_.op_name, mark(spec_.upsample, "_folded"),
+                      mark(product_.turned_weights, "_turned"), unit_name(product_, schedule_),
+                      mark(takes_patches_, "_patches"), mark(schedule_.splits > 1, "_split"));
 }
 
 bool ProductKernel::packs_weight(size_t part) const {
@@ -108,6 +112,8 @@ void ProductKernel::launch(const Launch& launch) const {
   }
   if (schedule_.is_sm90()) {
     launch_multiply_sm90(product, schedule_.shape, schedule_.paired, sm_count_, stream);
+  } else if (takes_patches_) {
+    launch_multiply_patches(product, stream);
   } else {
     launch_multiply_sm80(product, stream);
   }

@@ -18,6 +18,10 @@ endfunction()
 
 add_test_program(headrace_engine_tests engine)
 add_test_program(headrace_op_tests ops)
+if(TARGET headrace_vulkan)
+  add_test_program(headrace_vulkan_tests vulkan)
+  target_include_directories(headrace_vulkan_tests SYSTEM PRIVATE ${HEADRACE_VULKAN_INCLUDE_DIR})
+endif()
 
 add_executable(headrace_spill_tests spill/allocator_test.cpp spill/fake_driver.cpp spill/fake_hip.cpp
   spill/hip_driver_test.cpp)

@@ -6,6 +6,7 @@
 
 #include "backends/vulkan/driver/context.h"
 #include "backends/vulkan/kernels/kernels.h"
+#include "backends/vulkan/kernels/spares.h"
 #include "core/error.h"
 
 namespace headrace {
@@ -67,7 +68,8 @@ class VulkanKernel final : public Kernel {
           dispatch.table.size() > kLargestTableBytes) {
         throw InternalError(fmt::format("The arguments of the shader {} are too long.", dispatch.shader));
       }
-      pipelines_.push_back(context_->pipelines.find(dispatch.shader, dispatch.threads, dispatch.constants));
+      const Variant variant{dispatch.shader, dispatch.threads, dispatch.constants};
+      pipelines_.push_back(context_->pipelines.find(variant, [&] { return spares_of(variant, recipe_.traits); }));
     }
   }
 

@@ -26,24 +26,30 @@ Pipelines::Pipelines(const Gpu& gpu) : gpu_(gpu) {
   layout_ = gpu.make(gpu.vk.CreatePipelineLayout, gpu.vk.DestroyPipelineLayout, layout, "vkCreatePipelineLayout");
 }
 
-std::shared_ptr<const Pipeline> Pipelines::find(std::string_view shader, uint32_t threads,
-                                                const std::vector<uint32_t>& constants) {
-  std::vector<uint32_t> all{threads, static_cast<uint32_t>(gpu_.adapter.traits.lanes)};
-  all.insert(all.end(), constants.begin(), constants.end());
-  std::shared_ptr<Pipeline>& pipeline = pipelines_[{shader, all}];
-  if (!pipeline) pipeline = std::make_shared<Pipeline>(Pipeline{shader, std::move(all)});
+const std::shared_ptr<Pipeline>& Pipelines::entry(const Variant& variant) {
+  std::shared_ptr<Pipeline>& pipeline = pipelines_[variant];
+  if (!pipeline) pipeline = std::make_shared<Pipeline>();
+  return pipeline;
+}
+
+std::shared_ptr<const Pipeline> Pipelines::find(const Variant& variant,
+                                                const std::function<std::vector<Variant>()>& find_spares) {
+  const std::shared_ptr<Pipeline>& pipeline = entry(variant);
+  if (!std::exchange(pipeline->has_spares, true)) {
+    for (const Variant& spare : find_spares()) entry(spare)->is_spare = !gpu_.adapter.is_software();
+  }
   return pipeline;
 }
 
 VkPipeline Pipelines::built(const Pipeline& pipeline) {
   if (pipeline.handle != VK_NULL_HANDLE) return pipeline.handle;
-  std::vector<Pipeline*> wanted;
-  for (const auto& [key, it] : pipelines_) {
-    if (it->handle == VK_NULL_HANDLE && it.use_count() > 1) wanted.push_back(it.get());
+  std::vector<std::pair<const Variant*, Pipeline*>> wanted;
+  for (const auto& [variant, it] : pipelines_) {
+    if (it->handle == VK_NULL_HANDLE && (it.use_count() > 1 || it->is_spare)) wanted.emplace_back(&variant, it.get());
   }
   std::atomic<size_t> next = 0;
   const auto work = [&] {
-    for (size_t i = next++; i < wanted.size(); i = next++) build(*wanted[i]);
+    for (size_t i = next++; i < wanted.size(); i = next++) build(*wanted[i].first, *wanted[i].second);
   };
   std::vector<std::future<void>> others;
   while (others.size() + 1 < std::min<size_t>(wanted.size(), std::thread::hardware_concurrency())) {
@@ -54,17 +60,19 @@ VkPipeline Pipelines::built(const Pipeline& pipeline) {
   return pipeline.handle;
 }
 
-void Pipelines::build(Pipeline& pipeline) const {
+void Pipelines::build(const Variant& variant, Pipeline& pipeline) const {
   const Adapter& adapter = gpu_.adapter;
-  const std::vector<uint32_t> code = shader_code(pipeline.shader, adapter);
+  const std::vector<uint32_t> code = shader_code(variant.shader, adapter);
   const VkShaderModuleCreateInfo source{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
                                         .codeSize = code.size() * sizeof(uint32_t),
                                         .pCode = code.data()};
   const auto module = gpu_.make(gpu_.vk.CreateShaderModule, gpu_.vk.DestroyShaderModule, source, "vkCreateShaderModule");
+  std::vector<uint32_t> values{variant.threads, static_cast<uint32_t>(adapter.traits.lanes)};
+  values.insert(values.end(), variant.constants.begin(), variant.constants.end());
   std::vector<VkSpecializationMapEntry> entries;
-  for (uint32_t id = 0; id < pipeline.constants.size(); ++id) entries.push_back({id, id * 4, 4});
+  for (uint32_t id = 0; id < values.size(); ++id) entries.push_back({id, id * 4, 4});
   const VkSpecializationInfo constants{static_cast<uint32_t>(entries.size()), entries.data(), entries.size() * 4,
-                                       pipeline.constants.data()};
+                                       values.data()};
   const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo lanes{
       .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,
       .requiredSubgroupSize = static_cast<uint32_t>(adapter.traits.lanes)};
@@ -79,7 +87,7 @@ void Pipelines::build(Pipeline& pipeline) const {
                                          .layout = layout_};
   VkPipeline handle = VK_NULL_HANDLE;
   check(gpu_.vk.CreateComputePipelines(gpu_.device, VK_NULL_HANDLE, 1, &info, nullptr, &handle),
-        fmt::format("vkCreateComputePipelines for the shader {}", pipeline.shader));
+        fmt::format("vkCreateComputePipelines for the shader {}", variant.shader));
   pipeline.handle = gpu_.own(handle, gpu_.vk.DestroyPipeline);
 }
 

@@ -7,7 +7,7 @@
 namespace headrace::vulkan {
 namespace {
 
-constexpr uint32_t kThreads = 256;
+constexpr uint32_t kThreads = 256, kMergingThreads = 128;
 constexpr int64_t kMostChunks = 1024;
 // The kinds of moments_merge.comp.
 enum class Merge : uint8_t { kChunksToMoments, kChunksToFactors, kStripsToMoments };
@@ -43,9 +43,8 @@ struct Merging {
 };
 
 void add_merge(const Merging& merging, Address parts, const Layout& x, std::array<int64_t, 5> sizes, Recipe& recipe) {
-  const int64_t entries = sizes[0] * (merging.kind == Merge::kStripsToMoments ? 1 : x.shape[2] / merging.groups);
   recipe.add({.shader = "moments_merge",
-              .threads = entries > 256 ? kThreads : 64,
+              .threads = kMergingThreads,
               .constants = Words(false, merging.kind),
               .groups = x.shape[0] * merging.groups,
               .addresses = {merging.result.written(), parts, merging.style[0], merging.style[1]},

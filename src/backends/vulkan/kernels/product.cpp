@@ -7,7 +7,7 @@
 namespace headrace::vulkan {
 namespace {
 
-constexpr uint32_t kThreads = 256;
+constexpr uint32_t kThreads = 256, kThinThreads = 128;
 
 ProductSizes sizes_of(const Product& product) {
   const Shape& b = product.b.layout.shape;
@@ -57,7 +57,7 @@ Words describe(const Product& product, const Tiling& tiling) {
   return table;
 }
 
-// Without the epilogue, a shader only makes sums, and one pipeline serves every op.
+// Without the epilogue, a shader only makes sums.
 Dispatch dispatch_of(std::string_view shader, const Product& product, bool multiplies, bool finishes, Address sums,
                      const Tiling& tiling = {{1, 1}}) {
   const Epilogue epilogue = finishes ? product.epilogue : Epilogue{.result = {}};
@@ -76,9 +76,19 @@ int64_t result_runs(const Product& product) {
   return sizes.planes * sizes.rows * ceil_div(sizes.columns / (product.epilogue.gated ? 2 : 1), 4);
 }
 
-void append(const Words& words, std::vector<uint32_t>& constants) {
-  const std::vector<uint32_t> more = words;
-  constants.insert(constants.end(), more.begin(), more.end());
+// The constants of product.glsl, with which those of every product's shader start.
+enum Constant : uint8_t { kType, kOperandType, kActivation, kGated, kWindows, kSharedConstants };
+
+Variant tiled_variant(std::vector<uint32_t> constants, bool uses_matrices, bool makes_sums, const Tiling& tiling,
+                      const Traits& traits) {
+  const Tile& tile = tiling.tile;
+  const MatrixShape matrix = traits.matrix.value_or(MatrixShape{});
+  // One pipeline makes the sums for every epilogue.
+  if (makes_sums) constants[kType] = constants[kActivation] = constants[kGated] = 0;
+  return {uses_matrices ? "product_matrix" : "product_fma", static_cast<uint32_t>(tiling.threads),
+          Words(constants, makes_sums, tile.rows, tile.columns, tile.part_rows, tile.part_columns, tile.row_vectors,
+                tiling.stages, tiling.shared_vectors, matrix.rows, matrix.columns, matrix.depth, tile.has_halo,
+                getenv("VK_VARIANT") ? atoi(getenv("VK_VARIANT")) : 0)};
 }
 
 }  // namespace
@@ -96,13 +106,11 @@ std::string add_tiled_product(const Product& product, Recipe& recipe, Address* k
     sums = kept_sums != nullptr && kept_sums->bytes >= bytes ? *kept_sums : recipe.scratch(bytes);
     if (kept_sums != nullptr) *kept_sums = sums;
   }
-  Dispatch multiplying =
-      dispatch_of(sizes.uses_matrices ? "product_matrix" : "product_fma", product, true, !makes_sums, sums, tiling);
-  const MatrixShape matrix = recipe.traits.matrix.value_or(MatrixShape{});
-  append(Words(makes_sums, tile.rows, tile.columns, tile.part_rows, tile.part_columns, tile.row_vectors, tiling.stages,
-               tiling.shared_vectors, matrix.rows, matrix.columns, matrix.depth, tile.has_halo, getenv("VK_VARIANT") ? atoi(getenv("VK_VARIANT")) : 0),
-         multiplying.constants);
-  multiplying.threads = tiling.threads;
+  Dispatch multiplying = dispatch_of({}, product, true, !makes_sums, sums, tiling);
+  Variant variant = tiled_variant(multiplying.constants, sizes.uses_matrices, makes_sums, tiling, recipe.traits);
+  multiplying.shader = variant.shader;
+  multiplying.threads = variant.threads;
+  multiplying.constants = std::move(variant.constants);
   multiplying.groups =
       tiling.splits * sizes.planes * tiling.tiles_down * ceil_div(sizes.columns, tile.columns);
   recipe.add(std::move(multiplying));
@@ -118,7 +126,7 @@ std::string add_tiled_product(const Product& product, Recipe& recipe, Address* k
 
 std::string add_thin_product(const Product& product, Recipe& recipe) {
   Dispatch dispatch = dispatch_of("product_thin", product, true, true, {});
-  dispatch.threads = 128;
+  dispatch.threads = kThinThreads;
   dispatch.groups = ceil_div(result_runs(product), dispatch.threads / recipe.traits.lanes);
   recipe.add(std::move(dispatch));
   return "_thin";
@@ -129,6 +137,24 @@ std::string add_plain_product(const Product& product, Recipe& recipe) {
   dispatch.groups = ceil_div(result_runs(product), kThreads);
   recipe.add(std::move(dispatch));
   return "_plain";
+}
+
+std::vector<Variant> spare_products(const Variant& variant, const Traits& traits) {
+  const std::vector<uint32_t> shared(variant.constants.begin(), variant.constants.begin() + kSharedConstants);
+  const bool is_tiled = variant.shader == "product_matrix" || variant.shader == "product_fma";
+  const bool makes_sums = is_tiled && variant.constants[kSharedConstants] != 0;
+  // The kernel that finishes the sums knows the epilogue.
+  if (makes_sums || !(is_tiled || variant.shader == "product_finish")) return {};
+  const bool uses_matrices = traits.matrix && static_cast<DType>(shared[kOperandType]) == DType::kFloat16;
+  std::vector<Variant> spares{{"product_finish", kThreads, Words(shared, false)},
+                              {"product_finish", kThreads, Words(shared, true)}};
+  if (shared[kGated] == 0 && shared[kWindows] == 0) {
+    spares.emplace_back(Variant{"product_thin", kThinThreads, shared}).constants[kOperandType] = shared[kType];
+  }
+  for (const Tiling& tiling : fitting_tilings(uses_matrices, shared[kWindows] != 0, traits)) {
+    for (const bool sums : {false, true}) spares.push_back(tiled_variant(shared, uses_matrices, sums, tiling, traits));
+  }
+  return spares;
 }
 
 }  // namespace headrace::vulkan

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/vulkan/kernels/packing.h"
+#include "backends/vulkan/variant.h"
 
 namespace headrace::vulkan {
 
@@ -52,5 +53,8 @@ std::string add_tiled_product(const Product& product, Recipe& recipe, Address* s
 std::string add_thin_product(const Product& product, Recipe& recipe);
 // With windows and groups, in elements.
 std::string add_plain_product(const Product& product, Recipe& recipe);
+
+// The variants that would do the work of this one at other sizes.
+std::vector<Variant> spare_products(const Variant& variant, const Traits& traits);
 
 }  // namespace headrace::vulkan

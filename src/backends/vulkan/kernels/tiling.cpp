@@ -59,21 +59,29 @@ double estimate_cycles(const ProductSizes& sizes, const Tiling& tiling, const Tr
 
 }  // namespace
 
-Tiling choose_tiling(const ProductSizes& sizes, const Traits& traits) {
-  std::optional<Tiling> best;
-  double best_cycles = 0;
-  std::span<const Tile> tiles = sizes.uses_matrices ? std::span<const Tile>(kMatrixTiles) : kFmaTiles;
+std::vector<Tiling> fitting_tilings(bool uses_matrices, bool with_halos, const Traits& traits) {
+  std::span<const Tile> tiles = uses_matrices ? std::span<const Tile>(kMatrixTiles) : kFmaTiles;
   Tile forced{};
   if (const char* text = getenv("VK_TILE")) {
     sscanf(text, "%ld,%ld,%ld,%ld,%ld", &forced.rows, &forced.columns, &forced.part_rows, &forced.part_columns, &forced.row_vectors);
     forced.has_halo = getenv("VK_HALO");
     tiles = {&forced, 1};
   }
+  std::vector<Tiling> tilings;
   for (const Tile& tile : tiles) {
-    std::optional<Tiling> tiling = fit(tile, sizes.uses_matrices, traits);
-    if (!tiling || (tile.has_halo && !sizes.halo)) continue;
+    const std::optional<Tiling> tiling = fit(tile, uses_matrices, traits);
+    if (tiling && (with_halos || !tile.has_halo)) tilings.push_back(*tiling);
+  }
+  return tilings;
+}
+
+Tiling choose_tiling(const ProductSizes& sizes, const Traits& traits) {
+  std::optional<Tiling> best;
+  double best_cycles = 0;
+  for (Tiling& tiling : fitting_tilings(sizes.uses_matrices, sizes.halo.has_value(), traits)) {
+    const Tile& tile = tiling.tile;
     const HaloSizes halo = tile.has_halo ? *sizes.halo : HaloSizes{.taps = 1};
-    tiling->tiles_down = tile.has_halo ? halo.images * ceil_div(halo.height, tile.rows / kHaloLine) * ceil_div(halo.width, kHaloLine)
+    tiling.tiles_down = tile.has_halo ? halo.images * ceil_div(halo.height, tile.rows / kHaloLine) * ceil_div(halo.width, kHaloLine)
                                        : ceil_div(sizes.rows, tile.rows);
     const int64_t depth = sizes.depth / halo.taps;
     const int64_t steps = ceil_div(depth, tile.row_vectors);
@@ -82,9 +90,9 @@ Tiling choose_tiling(const ProductSizes& sizes, const Traits& traits) {
       const bool is_too_many = splits * kLeastStepsInSplit > steps * halo.taps ||
                                splits * sizes.planes * sizes.rows * sizes.columns * 4 > kMostSumsBytes;
       if (splits > 1 && (!sizes.may_split || is_too_many)) break;
-      tiling->split_depth = ceil_div(steps, splits) * tile.row_vectors;
-      tiling->splits = ceil_div(depth, tiling->split_depth);
-      const double cycles = estimate_cycles(sizes, *tiling, traits);
+      tiling.split_depth = ceil_div(steps, splits) * tile.row_vectors;
+      tiling.splits = ceil_div(depth, tiling.split_depth);
+      const double cycles = estimate_cycles(sizes, tiling, traits);
       if (best && cycles >= best_cycles) continue;
       best = tiling;
       best_cycles = cycles;

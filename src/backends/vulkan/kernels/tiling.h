@@ -1,6 +1,8 @@
 // Chooses a product's tile, and how many workgroups share its depth, by estimating the time of each choice.
 #pragma once
 
+#include <vector>
+
 #include "backends/vulkan/traits.h"
 
 namespace headrace::vulkan {
@@ -31,6 +33,8 @@ struct ProductSizes {
   std::optional<HaloSizes> halo;
 };
 
+// Before they are given sizes.
+std::vector<Tiling> fitting_tilings(bool uses_matrices, bool with_halos, const Traits& traits);
 Tiling choose_tiling(const ProductSizes& sizes, const Traits& traits);
 
 }  // namespace headrace::vulkan

@@ -57,6 +57,7 @@ void bind_mirror(nb::module_& module) {
                                const Addresses& inputs) { return self.missing_bytes(graph, to_pointers(inputs)); })
       .def("loose_inputs", [](Mirror& self, const Graph& graph,
                               const Addresses& inputs) { return self.loose_inputs(graph, to_pointers(inputs)); })
+      .def_static("for_device", &Mirror::for_device)
       .def_static("output_bytes", output_bytes)
       .def(
           "bring",

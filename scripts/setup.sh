@@ -170,7 +170,6 @@ provide_vulkan_test_drivers() {
   ((${#packages[@]} == 0)) || apt_install "${packages[@]}" || true
   compgen -G "$vulkan_packages/share/vulkan/icd.d/lvp_icd*" >/dev/null ||
     conda_install 'mesa-lavapipe>=26' vulkan-validation-layers || true
-  export HEADRACE_MATRIX_DRIVER=$vulkan_packages
 }
 
 compiler_jobs() {

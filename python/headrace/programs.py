@@ -44,7 +44,8 @@ class Program:
         self._report = programs.report
         self._tenancy = programs.policy.tenancy
         self._outputs = outputs
-        plan = Plan(graph, programs.engine, self._tenancy, self._report)
+        on_device = graph if programs.copies is None else _core.Mirror.for_device(graph)
+        plan = Plan(on_device, programs.engine, self._tenancy, self._report)
         self._plan = plan if programs.copies is None else MirroredPlan(plan, graph, programs.copies)
         self.is_guarded = guarded
         """It waits for its results, to check them for overflow, and may warn."""

@@ -37,9 +37,43 @@ void for_each_input(const Graph& graph, const Visit& visit) {
   }
 }
 
+constexpr int64_t kTaps = 9;
+
+std::optional<TensorType> turned_type(const Input& input) {
+  const Layout& layout = input.layout;
+  const bool turns = input.stable && layout.rank() == 4 && layout.shape[2] == 3 && layout.shape[3] == 3 &&
+                     is_compute_float(layout.dtype) && layout.strides == row_major_strides(layout.shape);
+  return turns ? std::optional(layout.type()) : std::nullopt;
+}
+
+// [out, channels, taps] -> [out, taps, channels]
+template <size_t kBytes>
+void turn(std::span<const std::byte> from, size_t channels, std::byte* to) {
+  for (size_t start = 0; start < from.size(); start += channels * kTaps * kBytes) {
+    for (size_t channel = 0; channel < channels; ++channel) {
+      for (size_t tap = 0; tap < kTaps; ++tap) {
+        std::memcpy(to + start + (tap * channels + channel) * kBytes, &from[start + (channel * kTaps + tap) * kBytes], kBytes);
+      }
+    }
+  }
+}
+
 int64_t padded(int64_t bytes) { return round_up(bytes, kBufferAlignmentBytes); }
 
 }  // namespace
+
+Graph Mirror::for_device(const Graph& graph) {
+  Graph turned = graph.empty_like();
+  for (Value value = 0; value < graph.size(); ++value) {
+    Op op = graph[value].op;
+    if (auto* input = std::get_if<Input>(&op); input != nullptr && turned_type(*input)) {
+      input->layout.strides = dense_strides(input->layout.shape, {0, 2, 3, 1});
+    }
+    turned.add(std::move(op), graph[value].operands);
+  }
+  for (const Output& output : graph.outputs()) turned.add_output(output.value, output.strides, output.phase);
+  return turned;
+}
 
 void Mirror::watch(std::span<const std::span<const std::byte>> weights) {
   std::map<const std::byte*, Weight> watched;
@@ -92,9 +126,15 @@ Mirror::Weight* Mirror::weight_for(const Input& input, const void* address) {
   if (!input.stable || after == weights_.begin()) return nullptr;
   Weight& weight = std::prev(after)->second;
   const int64_t offset_bytes = start - weight.memory.data();
-  const bool serves = offset_bytes + input.layout.span_bytes() <= std::ssize(weight.memory) &&
-                      offset_bytes % input.layout.alignment_bytes == 0;
-  return serves ? &weight : nullptr;
+  const int64_t bytes = input.layout.span_bytes();
+  const std::optional<TensorType> turned = turned_type(input);
+  if (offset_bytes + bytes > std::ssize(weight.memory) || offset_bytes % input.layout.alignment_bytes != 0 ||
+      (turned && bytes != std::ssize(weight.memory))) {
+    return nullptr;
+  }
+  // The first input to read it decides the copy's form.
+  if (!std::exchange(weight.has_form, true)) weight.turned = turned;
+  return weight.turned == turned ? &weight : nullptr;
 }
 
 std::vector<Mirror::Weight*> Mirror::weights_of(const Graph& graph, Addresses inputs) {
@@ -120,10 +160,17 @@ std::vector<std::pair<int64_t, int64_t>> Mirror::loose_inputs(const Graph& graph
   return loose;
 }
 
+void Mirror::upload(std::span<const std::byte> memory, const std::optional<TensorType>& turned, std::byte* to) {
+  if (!turned) return device_.backend().upload({}, memory, to);
+  const auto rearranged = std::make_unique_for_overwrite<std::byte[]>(memory.size());
+  (size_bytes(turned->dtype) == 2 ? turn<2> : turn<4>)(memory, turned->shape[1], rearranged.get());
+  device_.backend().upload({}, {rearranged.get(), memory.size()}, to);
+}
+
 void Mirror::upload(Weight& weight) {
   weight.has_changed = true;  // In case the upload fails.
   weight.digest = sampled_digest(weight.memory);
-  device_.backend().upload({}, weight.memory, weight.copy);
+  upload(weight.memory, weight.turned, weight.copy);
   weight.has_changed = false;
 }
 
@@ -189,7 +236,7 @@ Mirror::Arguments Mirror::bring(const Graph& graph, Addresses inputs) {
       arguments.inputs[input.index] = weight->copy + (start - weight->memory.data());
     } else {
       std::byte* const place = take(input.layout.span_bytes());
-      device_.backend().upload({}, {start, static_cast<size_t>(input.layout.span_bytes())}, place);
+      upload({start, static_cast<size_t>(input.layout.span_bytes())}, turned_type(input), place);
       arguments.inputs[input.index] = place;
     }
   });

@@ -16,6 +16,10 @@ class Mirror {
 
   explicit Mirror(std::shared_ptr<Tenant> tenant) : tenant_(std::move(tenant)), device_(*tenant_->budget->device()) {}
 
+  // What the device is to run for a graph that the other functions are given. Its 3 x 3 convolutions' weights have their
+  // channels last, as a kernel would otherwise arrange on every run.
+  static Graph for_device(const Graph& graph);
+
   // The memory of the model's tensors, each of which is copied when a graph first reads it. Other copies are dropped.
   void watch(std::span<const std::span<const std::byte>> weights);
   // For a weight that has been written to, and for one whose memory is gone.
@@ -40,14 +44,16 @@ class Mirror {
     std::span<const std::byte> memory;
     std::shared_ptr<Block> block;  // Null until it is copied.
     std::byte* copy = nullptr;
+    std::optional<TensorType> turned;  // Its type, if the copy has its channels last.
     uint64_t digest = 0;
-    bool has_changed = false;
+    bool has_form = false, has_changed = false;
   };
 
   // The weight whose copy serves an input, if any.
   Weight* weight_for(const Input& input, const void* address);
   std::vector<Weight*> weights_of(const Graph& graph, Addresses inputs);
   void copy_missing();
+  void upload(std::span<const std::byte> memory, const std::optional<TensorType>& turned, std::byte* to);
   void upload(Weight& weight);
   void drop_block(const std::shared_ptr<Block>& block);
   std::byte* argument_memory(int64_t bytes);

@@ -146,6 +146,19 @@ def test_weights_at_any_alignment_get_the_same_kernels():
     assert headrace.report(model).peak_bytes == headrace.report(aligned).peak_bytes
 
 
+def test_a_convolutions_weight_is_right_in_every_view_of_it():
+    def convolve(self, x):
+        return self.layer(x), self.flat * 2, self.layer.weight.sum(3), nn.functional.conv2d(x, self.part)
+
+    layer = nn.Conv2d(8, 8, 3)
+    views = {"flat": layer.weight.detach().flatten(), "part": layer.weight.detach()[2:4]}
+    model, x = Lambda(convolve, layer=layer, **views), torch.randn(1, 8, 5, 5)
+    for _ in range(2):
+        expected = convolve(model, x)
+        assert_close(headrace.accelerate(model, device="vulkan")(x), expected)
+        layer.weight.data.mul_(2)
+
+
 def test_copies_go_when_their_weights_do():
     model = headrace.accelerate(stack(), device="vulkan")
     model(torch.randn(2, WIDTH))

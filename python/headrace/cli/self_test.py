@@ -42,7 +42,7 @@ def run(name: str, side: int, dtype: str) -> tuple[NDArray[Any], float]:
     """The result, and the seconds that a warm run takes, with its result's way back to the host."""
     graph, arrays = _block(side, dtype)
     device, result = _core.open_device(name), np.empty((2 * side * side, _CHANNELS), dtype)
-    executable = _core.Executable(device, graph)
+    executable = _core.Executable(device, graph if name == "cpu" else _core.Mirror.for_device(graph))
     inputs, outputs = [array.ctypes.data for array in arrays], [result.ctypes.data]
     call: Callable[[], None] = partial(executable.run, inputs, outputs, [], 0)
     if name != "cpu":

@@ -1,5 +1,7 @@
 #include "backends/vulkan/kernels/spares.h"
 
+#include <utility>
+
 #include "backends/vulkan/kernels/product.h"
 
 namespace headrace::vulkan {

@@ -253,10 +253,10 @@ def test_a_rocm_or_xpu_device_is_matched_with_its_own_card(monkeypatch):
 @pytest.mark.gpu
 def test_a_model_on_a_foreign_gpu_selects_vulkan_and_is_held_there_once(monkeypatch):
     """NVIDIA's card stands in for AMD's, since ROCm's PyTorch has the same interface."""
-    monkeypatch.setattr(torch.version, "hip", "7.1")
-    monkeypatch.setattr(adapters, "AMD", 0x10DE)
     plain, x = stack(64).cuda(), torch.randn(2, WIDTH, device="cuda")
     expected = plain(x)
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(adapters, "AMD", 0x10DE)
     without_model = torch.cuda.memory_allocated()
     model = headrace.accelerate(copy.deepcopy(plain))
     assert_close([model(x), model(x)], [expected, expected])

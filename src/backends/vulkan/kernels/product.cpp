@@ -9,21 +9,27 @@ namespace {
 
 constexpr uint32_t kThreads = 256, kThinThreads = 128;
 
+std::optional<HaloSizes> halo_of(const Product& product) {
+  if (!product.windows) return {};
+  const Windows& windows = *product.windows;
+  const auto [fewest, most] = std::minmax(windows.taps[0], windows.taps[1]);
+  const int64_t taps = fewest * most;
+  const bool is_dense = windows.stride == Size2d{1, 1} && windows.dilation == Size2d{1, 1} && windows.phases == 1;
+  const bool reads_one_frame = product.b.layout.shape[3] == taps * product.a.layout.shape[3];
+  if (!is_dense || !reads_one_frame || fewest < 2 || most > 3) return {};
+  return HaloSizes{windows.images, windows.size[0], windows.size[1], taps};
+}
+
 ProductSizes sizes_of(const Product& product) {
   const Shape& b = product.b.layout.shape;
   const std::optional<Windows>& windows = product.windows;
-  std::optional<HaloSizes> halo;
-  if (windows && windows->stride == Size2d{1, 1} && windows->dilation == Size2d{1, 1} && windows->phases == 1 &&
-      std::min(windows->taps[0], windows->taps[1]) >= 2 && std::max(windows->taps[0], windows->taps[1]) <= 3) {
-    halo = {windows->images, windows->size[0], windows->size[1], windows->taps[0] * windows->taps[1]};
-  }
   return {.planes = b[0] * b[1],
           .rows = windows ? windows->images * windows->size[0] * windows->size[1] : product.a.layout.shape[2],
           .columns = b[2],
           .depth = b[3] / product.arithmetic.vector,
           .uses_matrices = product.arithmetic.uses_matrices,
           .may_split = product.company == 1,
-          .halo = halo};
+          .halo = halo_of(product)};
 }
 
 double flops_of(const Product& product) {

@@ -73,7 +73,7 @@ void end_step() {
 const uint kStripStride = kPartColumns / 4 + 1, kRunsAcross = kPartColumns / (kGated ? 8 : 4);
 const uint kLanesAcross = (kRunsAcross | kLanes) & (0 - (kRunsAcross | kLanes)), kLanesDown = kLanes / kLanesAcross;
 const uint kTurns = kRunsAcross / kLanesAcross, kRunsDown = (kM + kLanesDown - 1) / kLanesDown;
-const uint kStripRuns = kTurns * kRunsDown, kStripsAtOnce = kType == kFloat32 ? 1 : kDown;
+const uint kStripRuns = kTurns * kRunsDown;
 
 uint strip_row(uint run) { return LANE / kLanesAcross + run % kRunsDown * kLanesDown; }
 uint strip_run(uint turn) { return turn * kLanesAcross + LANE % kLanesAcross; }
@@ -86,6 +86,10 @@ Row row_in(Pixel corner, uint strip, uint run) {
   return row;
 }
 
+uvec4 fetch_residuals(Pixel corner, uint strip, uint run) {
+  return has_residuals() ? fetch_residuals(row_in(corner, strip, run), column_in(run / kRunsDown)) : uvec4(0);
+}
+
 void put_part(Pixel corner) {
   const float factor = kMakesSums ? 1 : find_gain();
   mat2x4 biases[kTurns];
@@ -94,23 +98,22 @@ void put_part(Pixel corner) {
     if (kHalo && !kMakesSums && column_in(turn) < columns) biases[turn][0] += load_shift(true, corner, column_in(turn));
   }
   const uint own = gl_SubgroupID * kM * kStripStride;
-  uvec4 residuals[kStripsAtOnce * kStripRuns];
-  UNROLL for (uint strip = 0; strip < kDown; ++strip) {
-    if (strip % kStripsAtOnce == 0) {
-      UNROLL for (uint i = 0; i < kStripsAtOnce * kStripRuns; ++i) residuals[i] = uvec4(0);
-      if (has_residuals()) {
-        UNROLL for (uint i = 0; i < kStripsAtOnce * kStripRuns; ++i) {
-          residuals[i] = fetch_residuals(row_in(corner, strip + i / kStripRuns, i), column_in(i % kStripRuns / kRunsDown));
-        }
-      }
+  uvec4 residuals[kStripRuns], next_residuals[kStripRuns];
+  UNROLL for (uint run = 0; run < kStripRuns; ++run) next_residuals[run] = fetch_residuals(corner, 0, run);
+  [[dont_unroll]] for (uint strip = 0; strip < kDown; ++strip) {
+    UNROLL for (uint run = 0; run < kStripRuns; ++run) {
+      residuals[run] = next_residuals[run];
+      if (strip + 1 < kDown) next_residuals[run] = fetch_residuals(corner, strip + 1, run);
     }
-    UNROLL for (uint j = 0; j < kAcross; ++j) coopMatStore(part[strip * kAcross + j], tile, own + j * kN / 4, kStripStride, BY_ROWS);
+    // An index that is not constant would move all the sums from registers to memory.
+    UNROLL for (uint i = 0; i < kDown * kAcross; ++i) {
+      if (i / kAcross == strip) coopMatStore(part[i], tile, own + i % kAcross * kN / 4, kStripStride, BY_ROWS);
+    }
     subgroup_sync();
     UNROLL for (uint run = 0; run < kStripRuns; ++run) {
       const uint turn = run / kRunsDown, index = own + strip_row(run) % kM * kStripStride + strip_run(turn);
       put_run(row_in(corner, strip, run), column_in(turn), uintBitsToFloat(tile[index]),
-              kGated ? uintBitsToFloat(tile[index + kRunsAcross]) : vec4(0), factor, biases[turn],
-              residuals[strip % kStripsAtOnce * kStripRuns + run]);
+              kGated ? uintBitsToFloat(tile[index + kRunsAcross]) : vec4(0), factor, biases[turn], residuals[run]);
     }
     subgroup_sync();
   }

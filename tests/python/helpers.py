@@ -1,7 +1,9 @@
 """Checks that the tests of the engine share."""
 
 import copy
+import os
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map
 
@@ -56,3 +58,11 @@ def assert_faithful(model, call, inputs, dtype, **settings):
     assert relative_error(first, truth) <= bound
     assert [relative_error(result, first) for result in later] == [0, 0]
     assert_native(model)
+
+
+def open_vulkan():
+    """Skips the test where there is no device, unless one is required."""
+    try:
+        return headrace._core.open_device("vulkan")
+    except headrace.DeviceError as error:
+        (pytest.fail if os.environ.get("HEADRACE_REQUIRE_VULKAN") == "1" else pytest.skip)(str(error))

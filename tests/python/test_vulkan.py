@@ -19,7 +19,7 @@ from headrace.cli.choice import best_device
 from headrace.measure import relative_error
 from headrace.plugin import Engine
 from headrace.vulkan import adapters
-from helpers import Lambda, assert_close, assert_faithful, assert_native, twins
+from helpers import Lambda, assert_close, assert_faithful, assert_native, open_vulkan, twins
 
 pytestmark = pytest.mark.usefixtures("inference")
 WIDTH = 256
@@ -28,10 +28,7 @@ LAYER_BYTES = 4 * WIDTH * (WIDTH + 1)
 
 @pytest.fixture(autouse=True)
 def vulkan():
-    try:
-        return _core.open_device("vulkan")
-    except headrace.DeviceError as error:
-        (pytest.fail if os.environ.get("HEADRACE_REQUIRE_VULKAN") == "1" else pytest.skip)(str(error))
+    return open_vulkan()
 
 
 def stack(layers=2):

@@ -14,7 +14,4 @@ if (setting := os.environ.get("HEADRACE_SPILL", "0")) not in ("", "0"):
     headrace.spill.enable(host_limit=None if setting == "1" else setting)
     # Each of these is another allocator, which would compete for the card.
     args.enable_dynamic_vram, args.disable_dynamic_vram, args.cuda_malloc = False, True, False
-    options = os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", "").split(",")
-    if kept := ",".join(option for option in options if option != "backend:cudaMallocAsync"):
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = kept
     logging.info("Headrace: spilling to host memory is on; dynamic VRAM and cudaMallocAsync are off.")

@@ -1,5 +1,7 @@
 """Gives any PyTorch code host memory when the GPU is full, instead of an error. See docs/spilling.md."""
 
+import os
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -106,10 +108,18 @@ def _install() -> None:
             "headrace.spill.enable() at the top of the program, or start the program with `headrace run`."
         ) from None
     _is_installed = True
+    _forget_named_backend()
     _replace_statistics(native)
     if not (_core.spill_support_cudnn_benchmark() or torch.version.hip):
         _warn(f"with PyTorch {torch.__version__}, spilling needs torch.backends.cudnn.benchmark = False")
     after_import("torch._inductor.config", _avoid_graph_trees)
+
+
+def _forget_named_backend() -> None:
+    """PyTorch reads these again at a later allocation, and fails if they name another allocator than the one in use."""
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"):
+        if name in os.environ:
+            os.environ[name] = re.sub(r"backend\s*:[^,]*,?", "", os.environ[name]).strip(", ")
 
 
 def _replace_statistics(native: Any) -> None:

@@ -70,6 +70,19 @@ assert not torch._inductor.config.triton.cudagraph_trees
     assert "Headrace" not in succeeds("-c", program).stderr
 
 
+@needs_cuda_build
+def test_an_allocator_named_in_the_environment_gives_way_and_other_settings_stay():
+    program = """
+import os, torch, headrace
+headrace.spill.enable()
+print(os.environ["PYTORCH_CUDA_ALLOC_CONF"])
+torch._C._accelerator_setAllocatorSettings("")  # Makes PyTorch read the environment, as pinning memory would.
+"""
+    settings = "max_split_size_mb:64,backend:native,pinned_num_register_threads:2"
+    output = succeeds("-c", program, PYTORCH_CUDA_ALLOC_CONF=settings).stdout
+    assert output == "max_split_size_mb:64,pinned_num_register_threads:2\n"
+
+
 def test_a_limit_beyond_the_machine_is_lowered_with_a_warning():
     process = succeeds(
         "-c", "from headrace import spill; spill.enable('900TiB'); print(spill.status().host_limit_bytes)"

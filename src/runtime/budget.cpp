@@ -29,8 +29,6 @@ constexpr int64_t kLargestReserveBytes = 128 * kMebibyte;
 // With no limit nobody has allowed for those, or for kernels' code, so more is left.
 constexpr int64_t kFreeBytesPerReservedByte = 8;
 constexpr int64_t kLargestFreeReserveBytes = 256 * kMebibyte;
-// A driver does not give away the last few pages that it counts as free.
-constexpr int64_t kLeastFreePages = 8;
 // Blocks that can never leave the device must not take the room that the others are streamed through.
 constexpr int64_t kRoomPerLeastArenaByte = 4;
 constexpr int64_t kHostMarginBytes = 512 * kMebibyte;
@@ -211,7 +209,7 @@ int64_t Budget::possible_bytes() const {
                                  ? std::min(bytes / kFreeBytesPerReservedByte, kLargestFreeReserveBytes)
                                  : reserve_bytes(bytes);
   if (pager == nullptr) return bytes - left_bytes;
-  return bytes - std::max(left_bytes + pager->page_bytes(), kLeastFreePages * pager->page_bytes());
+  return bytes - std::max(left_bytes, pager->withheld_bytes()) - pager->page_bytes();
 }
 
 int64_t Budget::room_bytes(int64_t argument_bytes) const {

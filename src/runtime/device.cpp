@@ -22,7 +22,8 @@ bool Device::give_back_device_memory(int64_t bytes) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || running_ || !pager_) return false;
   int64_t lacking_bytes = bytes - free_bytes();
-  if (lacking_bytes <= 0) return false;
+  const int64_t withheld_bytes = pager_->withheld_bytes();
+  if (lacking_bytes + withheld_bytes <= 0) return false;
   lacking_bytes -= arena_->size_bytes();
   Blocks idle;
   for (const auto& reference : budgets_) {
@@ -31,11 +32,12 @@ bool Device::give_back_device_memory(int64_t bytes) {
   std::stable_sort(idle.begin(), idle.end(), [](const auto& a, const auto& b) { return a->last_use < b->last_use; });
   size_t leaving = 0;
   int64_t new_host_bytes = 0;
-  for (; lacking_bytes > 0 && leaving < idle.size(); ++leaving) {
+  for (; lacking_bytes + withheld_bytes > 0 && leaving < idle.size(); ++leaving) {
     lacking_bytes -= idle[leaving]->bytes;
     new_host_bytes += idle[leaving]->has_host_memory ? 0 : idle[leaving]->bytes;
   }
   if (lacking_bytes > 0 || (new_host_bytes > 0 && new_host_bytes > spare_host_bytes(*pager_))) return false;
+  if (leaving == 0 && arena_->size_bytes() == 0) return false;
   arena_->resize(0);
   for (size_t i = 0; i < leaving; ++i) idle[i]->move_to(Place::kHost);
   return true;

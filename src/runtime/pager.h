@@ -26,6 +26,8 @@ class Pager {
   // If not, pages stay where they were made.
   virtual bool moves_pages() const = 0;
   virtual int64_t free_bytes(Place place) const = 0;
+  // The most of the device's free bytes that it may yet refuse to give.
+  virtual int64_t withheld_bytes() const { return 0; }
   // A whole number of pages, which may outlive the pager.
   virtual std::unique_ptr<Pages> allocate(int64_t bytes, Place place) = 0;
 

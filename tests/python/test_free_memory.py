@@ -121,7 +121,7 @@ def test_model_on_a_card_that_has_filled_up_streams_its_own_weights_at_a_new_siz
     x = rows(8192)
     expected = plain(x).cpu()
     model(x[:16])
-    with card_with_only(16 * MIB, GPU):
+    with card_with_only(64 * MIB, GPU):
         result = model(x)
     assert_close(result, expected)
     assert headrace.report(model).streamed_bytes > 0
@@ -129,12 +129,12 @@ def test_model_on_a_card_that_has_filled_up_streams_its_own_weights_at_a_new_siz
 
 @on_a_card_to_itself
 def test_weights_of_a_cramped_model_move_at_its_next_call_of_the_same_size():
-    plain, model = twins(stack(128).cuda())
-    x = rows(8192)
+    plain, model = twins(stack(32).cuda())
+    x = rows(32768)  # 128 MiB, as are the result, each value between, and the weights.
     expected = plain(x).cpu()
     model(x)
     attachment_of(model).runner.release()
-    with card_with_only(56 * MIB, GPU):
+    with card_with_only(240 * MIB, GPU):
         for _ in range(3):
             assert_close(model(x).cpu(), expected)
     assert not any(weight.untyped_storage().resizable() for weight in model.parameters())

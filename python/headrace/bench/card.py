@@ -15,6 +15,8 @@ from headrace import Error
 
 T = TypeVar("T")
 MIB = 2**20
+# The driver counts some memory as free that it will not give to anyone.
+_MOST_WITHHELD_BYTES = 64 * MIB
 
 
 def used_mib(device: torch.device) -> float:
@@ -43,7 +45,8 @@ def card_with_only(free_bytes: int, device: torch.device) -> Iterator[None]:
     driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
     # The driver rounds up to 2 MiB.
     excess_bytes = (torch.cuda.mem_get_info(device)[0] - free_bytes) // (2 * MIB) * (2 * MIB)
-    if excess_bytes <= 0 or driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(excess_bytes)):
+    sizes = range(excess_bytes, max(excess_bytes - _MOST_WITHHELD_BYTES, 0), -2 * MIB)
+    if all(driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size_bytes)) for size_bytes in sizes):
         raise Error(f"could not fill the card so as to leave {free_bytes // MIB} MiB free")
     try:
         yield

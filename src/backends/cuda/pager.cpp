@@ -177,6 +177,9 @@ class CudaPager final : public Pager {
     return static_cast<int64_t>(free);
   }
 
+  // 37 MiB have been seen on a card that many processes shared.
+  int64_t withheld_bytes() const override { return int64_t{56} << 20; }
+
   std::unique_ptr<Pages> allocate(int64_t bytes, Place place) override {
     const Context::Scope scope(context_);
     if (!locations_) return std::make_unique<FixedPages>(context_, bytes, place);

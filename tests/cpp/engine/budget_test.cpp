@@ -129,6 +129,7 @@ TEST_F(Budgets, IdleArenaGoesBeforeAnyWeights) {
 TEST_F(Budgets, BlockThatTheDriverRefusesGoesToTheHost) {
   card.device_capacity_bytes = 12 * kLayerBytes;
   card.withheld_bytes = 6 * kLayerBytes;
+  card.admits_withholding = false;
   Model model(budget_of(Budget::kNoLimit), 8);
   EXPECT_GE(model.usage().host_bytes, 2 * kLayerBytes);
   card.withheld_bytes = 0;
@@ -141,6 +142,9 @@ TEST_F(Budgets, PagesThatTheDriverWithholdsAreNotPlannedFor) {
   Model model(budget_of(64 * kLayerBytes), 24);
   model.run();
   EXPECT_GT(model.executable->streamed_bytes(), 0);
+  const int64_t wanted_bytes = device->free_bytes();
+  EXPECT_TRUE(device->give_back_device_memory(wanted_bytes));
+  EXPECT_GE(device->free_bytes() - card.withheld_bytes, wanted_bytes);
 }
 
 TEST_F(Budgets, ModelThatRunsBetweenOthersIsSplitRatherThanMoveTheirWeights) {

@@ -145,6 +145,7 @@ class FakePager final : public Pager {
     return place == Place::kDevice ? card_.device_capacity_bytes - card_.device_bytes
                                    : card_.host_capacity_bytes - card_.host_bytes;
   }
+  int64_t withheld_bytes() const override { return card_.admits_withholding ? card_.withheld_bytes : 0; }
   std::unique_ptr<Pages> allocate(int64_t bytes, Place place) override {
     return std::make_unique<FakePages>(card_, bytes, place);
   }

@@ -10,6 +10,7 @@ struct FakeCard {
 
   int64_t device_capacity_bytes = int64_t{1} << 30;
   int64_t withheld_bytes = 0;  // Counted as free, but never given.
+  bool admits_withholding = true;
   int64_t host_capacity_bytes = int64_t{1} << 32;
   bool moves_pages = true;
   int64_t device_bytes = 0, peak_device_bytes = 0;  // The arena and pages.

@@ -21,7 +21,8 @@ Addresses to_addresses(const std::vector<const void*>& pointers) {
 
 void watch(Mirror& mirror, const Addresses& starts, const std::vector<size_t>& sizes) {
   std::vector<std::span<const std::byte>> weights;
-  for (void* start : to_pointers(starts)) weights.emplace_back(static_cast<std::byte*>(start), sizes.at(weights.size()));
+  for (void* start : to_pointers(starts))
+    weights.emplace_back(static_cast<std::byte*>(start), sizes.at(weights.size()));
   mirror.watch(weights);
 }
 

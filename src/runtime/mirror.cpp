@@ -52,7 +52,8 @@ void turn(std::span<const std::byte> from, size_t channels, std::byte* to) {
   for (size_t start = 0; start < from.size(); start += channels * kTaps * kBytes) {
     for (size_t channel = 0; channel < channels; ++channel) {
       for (size_t tap = 0; tap < kTaps; ++tap) {
-        std::memcpy(to + start + (tap * channels + channel) * kBytes, &from[start + (channel * kTaps + tap) * kBytes], kBytes);
+        std::memcpy(to + start + (tap * channels + channel) * kBytes, &from[start + (channel * kTaps + tap) * kBytes],
+                    kBytes);
       }
     }
   }
@@ -147,7 +148,8 @@ int64_t Mirror::missing_bytes(const Graph& graph, Addresses inputs) {
   std::set<const Weight*> missing;
   int64_t bytes = 0;
   for (const Weight* weight : weights_of(graph, inputs)) {
-    if (weight != nullptr && !weight->block && missing.insert(weight).second) bytes += padded(std::ssize(weight->memory));
+    if (weight != nullptr && !weight->block && missing.insert(weight).second)
+      bytes += padded(std::ssize(weight->memory));
   }
   return bytes;
 }
@@ -223,7 +225,8 @@ Mirror::Arguments Mirror::bring(const Graph& graph, Addresses inputs) {
   copy_missing();
 
   int64_t bytes = 0;
-  for_each_input(graph, [&](const Input& input) { bytes += weights[input.index] ? 0 : padded(input.layout.span_bytes()); });
+  for_each_input(graph,
+                 [&](const Input& input) { bytes += weights[input.index] ? 0 : padded(input.layout.span_bytes()); });
   for (const Output& output : graph.outputs()) bytes += padded(graph.type(output.value).bytes());
   std::byte* next = argument_memory(bytes);
   const auto take = [&](int64_t size) { return std::exchange(next, next + padded(size)); };

@@ -16,8 +16,8 @@ class Mirror {
 
   explicit Mirror(std::shared_ptr<Tenant> tenant) : tenant_(std::move(tenant)), device_(*tenant_->budget->device()) {}
 
-  // What the device is to run for a graph that the other functions are given. Its 3 x 3 convolutions' weights have their
-  // channels last, as a kernel would otherwise arrange on every run.
+  // What the device is to run for a graph that the other functions are given. Its 3 x 3 convolutions' weights have
+  // their channels last, as a kernel would otherwise arrange on every run.
   static Graph for_device(const Graph& graph);
 
   // The memory of the model's tensors, each of which is copied when a graph first reads it. Other copies are dropped.

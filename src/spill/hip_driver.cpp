@@ -53,7 +53,8 @@ class HipDriver final : public TableDriver {
     Function<int*>(table_, "hipGetDeviceCount")(&device_count);
     for (int peer = 0; peer < device_count; ++peer) {
       int reaches = 1;
-      if (peer != device_index) Function<int*, int, int>(table_, "hipDeviceCanAccessPeer")(&reaches, peer, device_index);
+      if (peer != device_index)
+        Function<int*, int, int>(table_, "hipDeviceCanAccessPeer")(&reaches, peer, device_index);
       if (reaches != 0) allow_access(peer);
     }
   }

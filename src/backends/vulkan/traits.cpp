@@ -59,11 +59,13 @@ void force_limits(std::string_view text, int least_lanes, int most_lanes, Traits
         force_limit(item.substr(0, equals), value, least_lanes, most_lanes, traits)) {
       continue;
     }
-    throw DeviceError(fmt::format(
-        "HEADRACE_VULKAN_LIMITS cannot hold \"{}\". It takes, between commas: matrices=0, narrow_sums=0, float64=0, lanes={} to {}, "
-        "units=N, accumulators=32 or more, shared=32768 or more, threads=256 or more, groups=N, buffer=16777216 or more, "
-        "memory=BYTES and flops=N.",
-        item, least_lanes, most_lanes));
+    throw DeviceError(
+        fmt::format("HEADRACE_VULKAN_LIMITS cannot hold \"{}\". It takes, between commas: matrices=0, narrow_sums=0, "
+                    "float64=0, lanes={} to {}, "
+                    "units=N, accumulators=32 or more, shared=32768 or more, threads=256 or more, groups=N, "
+                    "buffer=16777216 or more, "
+                    "memory=BYTES and flops=N.",
+                    item, least_lanes, most_lanes));
   }
 }
 

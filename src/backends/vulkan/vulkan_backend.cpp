@@ -110,14 +110,16 @@ class VulkanKernel final : public Kernel {
   static constexpr double kFlopsPerByte = 32;
 
   void note_size(const Layout& layout) {
-    largest_elements_ = std::max({largest_elements_, layout.span_bytes() / size_bytes(layout.dtype), layout.elements()});
+    largest_elements_ =
+        std::max({largest_elements_, layout.span_bytes() / size_bytes(layout.dtype), layout.elements()});
   }
 
   Range locate(const Address& address, const Launch& launch) const {
     switch (address.space) {
       case Address::Space::kOperand: return Range::of(launch.operands[address.start], operand_bytes_[address.start]);
       case Address::Space::kResult: return Range::of(launch.result, result_bytes_);
-      case Address::Space::kScratch: return Range::of(static_cast<std::byte*>(launch.scratch) + address.start, address.bytes);
+      case Address::Space::kScratch:
+        return Range::of(static_cast<std::byte*>(launch.scratch) + address.start, address.bytes);
       case Address::Space::kFault: return Range::of(context_->fault.address(), sizeof(IndexFault));
       default: return {};
     }
@@ -210,13 +212,15 @@ std::shared_ptr<vulkan::Context> open_vulkan(int index, std::string_view limits,
   if (api == nullptr) api = &vulkan::load_api();
   std::vector<vulkan::Adapter> adapters = vulkan::list_adapters(*api);
   if (index >= std::ssize(adapters)) {
-    throw DeviceError(fmt::format(
-        "There is no device vulkan:{}: the Vulkan drivers found {}. `headrace doctor` lists them.", index, adapters.size()));
+    throw DeviceError(
+        fmt::format("There is no device vulkan:{}: the Vulkan drivers found {}. `headrace doctor` lists them.", index,
+                    adapters.size()));
   }
   vulkan::Adapter& adapter = adapters[index];
   if (!adapter.obstacle.empty()) {
-    throw DeviceError(fmt::format("Headrace cannot use {} through Vulkan: {}. Update its driver, or use device=\"cpu\".",
-                                  adapter.name, adapter.obstacle));
+    throw DeviceError(
+        fmt::format("Headrace cannot use {} through Vulkan: {}. Update its driver, or use device=\"cpu\".",
+                    adapter.name, adapter.obstacle));
   }
   vulkan::limit_adapter(vulkan::limits_in_environment(), adapter);
   vulkan::limit_adapter(limits, adapter);

@@ -140,7 +140,8 @@ void OpTest::SetUp() {
   try {
     device_ = open_device(GetParam().device);
   } catch (const DeviceError& error) {
-    const char* required = std::getenv(GetParam().device == "cuda" ? "HEADRACE_REQUIRE_CUDA" : "HEADRACE_REQUIRE_VULKAN");
+    const char* required =
+        std::getenv(GetParam().device == "cuda" ? "HEADRACE_REQUIRE_CUDA" : "HEADRACE_REQUIRE_VULKAN");
     if (GetParam().device != "cpu" && required != nullptr && std::string_view(required) == "1") FAIL() << error.what();
     GTEST_SKIP() << error.what();
   }

@@ -12,7 +12,9 @@ class VulkanFailureTest : public VulkanTest {
   // The function gives `kResult` while `is_failing` is set.
   template <auto kFunction, VkResult kResult>
   void sabotage() {
-    api_.*kFunction = [](auto... arguments) { return is_failing ? kResult : (vulkan::load_api().*kFunction)(arguments...); };
+    api_.*kFunction = [](auto... arguments) {
+      return is_failing ? kResult : (vulkan::load_api().*kFunction)(arguments...);
+    };
   }
 
   void expect_lasting_failure(const std::string& text) {

@@ -115,10 +115,12 @@ void read_properties(const Properties& properties, Adapter& adapter) {
   adapter.table_alignment_bytes = std::max<int64_t>(16, int64_t(limits.minUniformBufferOffsetAlignment));
   adapter.keeps_nan = {v12.shaderSignedZeroInfNanPreserveFloat16 != 0, v12.shaderSignedZeroInfNanPreserveFloat32 != 0,
                        v12.shaderSignedZeroInfNanPreserveFloat64 != 0};
-  adapter.rounds_to_even = for_float16({v12.shaderRoundingModeRTEFloat16, v12.shaderRoundingModeRTEFloat32,
-                                        v12.shaderRoundingModeRTEFloat64}, v12.roundingModeIndependence);
-  adapter.keeps_subnormals = for_float16({v12.shaderDenormPreserveFloat16, v12.shaderDenormPreserveFloat32,
-                                          v12.shaderDenormPreserveFloat64}, v12.denormBehaviorIndependence);
+  adapter.rounds_to_even = for_float16(
+      {v12.shaderRoundingModeRTEFloat16, v12.shaderRoundingModeRTEFloat32, v12.shaderRoundingModeRTEFloat64},
+      v12.roundingModeIndependence);
+  adapter.keeps_subnormals =
+      for_float16({v12.shaderDenormPreserveFloat16, v12.shaderDenormPreserveFloat32, v12.shaderDenormPreserveFloat64},
+                  v12.denormBehaviorIndependence);
 
   Traits& traits = adapter.traits;
   // Intel's threads have the same registers however many lanes share them, so there fewer lanes hold larger tiles.

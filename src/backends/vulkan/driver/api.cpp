@@ -40,7 +40,8 @@ Api open_loader() {
   const VkApplicationInfo application{
       .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pEngineName = "Headrace", .apiVersion = VK_API_VERSION_1_3};
   const VkInstanceCreateInfo info{.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO, .pApplicationInfo = &application};
-  const VkResult result = reinterpret_cast<PFN_vkCreateInstance>(find("vkCreateInstance"))(&info, nullptr, &api.instance);
+  const VkResult result =
+      reinterpret_cast<PFN_vkCreateInstance>(find("vkCreateInstance"))(&info, nullptr, &api.instance);
   if (result != VK_SUCCESS) {
     throw DeviceError(fmt::format("There is no working Vulkan driver ({}). {}", name_of(result), kRemedy));
   }

@@ -56,7 +56,8 @@ Allocation::Allocation(Memory& owner, int64_t bytes, Use use) : owner_(owner), b
   // Tables are reached by their offset in the buffer.
   skipped_bytes_ = use == Use::kTables ? 0 : -start_ % kBufferAlignmentBytes;
   if (skipped_bytes_ + bytes > info.size) {
-    throw DeviceError(fmt::format("{} gave memory that does not start on a page. Update its driver.", gpu.adapter.name));
+    throw DeviceError(
+        fmt::format("{} gave memory that does not start on a page. Update its driver.", gpu.adapter.name));
   }
   owner.by_address_[start_] = this;
   owner.device_bytes_ += use == Use::kDevice ? bytes : 0;
@@ -108,8 +109,8 @@ Owned<VkDeviceMemory> Memory::allocate(const VkMemoryRequirements& needs, Use us
     result = gpu_.vk.AllocateMemory(gpu_.device, &info, nullptr, &handle);
     if (result == VK_SUCCESS) return gpu_.own(handle, gpu_.vk.FreeMemory);
   }
-  check(result, fmt::format("vkAllocateMemory of {} MiB on {}", ceil_div(int64_t(needs.size), kMebibyte),
-                            gpu_.adapter.name));
+  check(result,
+        fmt::format("vkAllocateMemory of {} MiB on {}", ceil_div(int64_t(needs.size), kMebibyte), gpu_.adapter.name));
   throw InternalError("vkAllocateMemory neither failed nor succeeded.");
 }
 

@@ -11,7 +11,8 @@
 namespace headrace::vulkan {
 
 Pipelines::Pipelines(const Gpu& gpu) : gpu_(gpu) {
-  const VkDescriptorSetLayoutBinding table{0, VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, 1, VK_SHADER_STAGE_COMPUTE_BIT};
+  const VkDescriptorSetLayoutBinding table{0, VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER_DYNAMIC, 1,
+                                           VK_SHADER_STAGE_COMPUTE_BIT};
   const VkDescriptorSetLayoutCreateInfo set{
       .sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO, .bindingCount = 1, .pBindings = &table};
   table_layout_ =
@@ -66,7 +67,8 @@ void Pipelines::build(const Variant& variant, Pipeline& pipeline) const {
   const VkShaderModuleCreateInfo source{.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
                                         .codeSize = code.size() * sizeof(uint32_t),
                                         .pCode = code.data()};
-  const auto module = gpu_.make(gpu_.vk.CreateShaderModule, gpu_.vk.DestroyShaderModule, source, "vkCreateShaderModule");
+  const auto module =
+      gpu_.make(gpu_.vk.CreateShaderModule, gpu_.vk.DestroyShaderModule, source, "vkCreateShaderModule");
   std::vector<uint32_t> values{variant.threads, static_cast<uint32_t>(adapter.traits.lanes)};
   values.insert(values.end(), variant.constants.begin(), variant.constants.end());
   std::vector<VkSpecializationMapEntry> entries;

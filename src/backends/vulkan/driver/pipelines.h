@@ -23,9 +23,10 @@ class Pipelines {
   explicit Pipelines(const Gpu& gpu);
 
   // Only notes that it is wanted, and with it those that `find_spares` gives.
-  std::shared_ptr<const Pipeline> find(const Variant& variant, const std::function<std::vector<Variant>()>& find_spares);
-  // The first use of one builds all that are wanted, on all cores, since a driver may take a second for each. A software
-  // driver takes far longer, and builds no spares.
+  std::shared_ptr<const Pipeline> find(const Variant& variant,
+                                       const std::function<std::vector<Variant>()>& find_spares);
+  // The first use of one builds all that are wanted, on all cores, since a driver may take a second for each. A
+  // software driver takes far longer, and builds no spares.
   VkPipeline built(const Pipeline& pipeline);
   size_t count() const { return pipelines_.size(); }
 

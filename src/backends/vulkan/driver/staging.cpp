@@ -7,7 +7,9 @@
 namespace headrace::vulkan {
 
 Staging::Staging(Memory& memory, Stream& stream)
-    : stream_(stream), uploads_(memory, 2 * kHalfBytes, Use::kHost), downloads_(memory, 2 * kHalfBytes, Use::kDownload) {}
+    : stream_(stream),
+      uploads_(memory, 2 * kHalfBytes, Use::kHost),
+      downloads_(memory, 2 * kHalfBytes, Use::kDownload) {}
 
 void Staging::upload(std::span<const std::byte> from, std::byte* to) {
   while (!from.empty()) {

@@ -35,7 +35,8 @@ Stream::Stream(const Gpu& gpu, Memory& memory, const Pipelines& pipelines)
   const VkCommandPoolCreateInfo pool{VK_STRUCTURE_TYPE_COMMAND_POOL_CREATE_INFO, nullptr,
                                      VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT, gpu.adapter.queue_family};
   pool_ = gpu.make(gpu.vk.CreateCommandPool, gpu.vk.DestroyCommandPool, pool, "vkCreateCommandPool");
-  const VkSemaphoreTypeCreateInfo type{VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO, nullptr, VK_SEMAPHORE_TYPE_TIMELINE};
+  const VkSemaphoreTypeCreateInfo type{VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO, nullptr,
+                                       VK_SEMAPHORE_TYPE_TIMELINE};
   const VkSemaphoreCreateInfo timeline{VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &type};
   timeline_ = gpu.make(gpu.vk.CreateSemaphore, gpu.vk.DestroySemaphore, timeline, "vkCreateSemaphore");
 }
@@ -80,9 +81,9 @@ VkCommandBuffer Stream::open() {
                                               VK_COMMAND_BUFFER_LEVEL_PRIMARY, 1};
     check(gpu_.vk.AllocateCommandBuffers(gpu_.device, &request, &batch.commands), "vkAllocateCommandBuffers");
   }
-  const VkCommandBufferBeginInfo begin{VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO, nullptr,
-                                       is_recording() ? VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT
-                                                      : VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
+  const VkCommandBufferBeginInfo begin{
+      VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO, nullptr,
+      is_recording() ? VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT : VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT};
   check(gpu_.vk.BeginCommandBuffer(batch.commands, &begin), "vkBeginCommandBuffer");
   batch_ = std::move(batch);
   bound_ = VK_NULL_HANDLE;

@@ -30,14 +30,19 @@ std::optional<MatrixTile> choose_matrix_tile(int64_t size, int64_t queries, int6
   if (const char* text = getenv("VK_ATTENTION")) {
     MatrixTile forced{};
     sscanf(text, "%ld,%ld,%ld", &forced.subgroups, &forced.rows, &forced.keys);
-    if (((getenv("VK_VARIANT") && atoi(getenv("VK_VARIANT")) & 4 ? 4 : 2) * forced.keys * (size / 8 + 1) + forced.subgroups * forced.own_vectors(*traits.matrix)) * 16 <= traits.shared_bytes) return forced;
+    if (((getenv("VK_VARIANT") && atoi(getenv("VK_VARIANT")) & 4 ? 4 : 2) * forced.keys * (size / 8 + 1) +
+         forced.subgroups * forced.own_vectors(*traits.matrix)) *
+            16 <=
+        traits.shared_bytes)
+      return forced;
     throw InternalError("no fit");
   }
   for (const MatrixTile tile : {MatrixTile{4, 16, 32}, {4, 16, 16}, {8, 8, 16}}) {
     const int64_t vectors = 2 * tile.keys * (size / 8 + 1) + tile.subgroups * tile.own_vectors(*traits.matrix);
     const bool is_last = tile.rows == traits.matrix->rows && tile.keys == 16;
     const bool has_registers = tile.rows * (size + tile.keys) <= int64_t{traits.accumulators} * traits.lanes;
-    const bool fills_device = tile.rows <= 16 || heads * ceil_div(queries, tile.subgroups * tile.rows) >= 2 * traits.units;
+    const bool fills_device =
+        tile.rows <= 16 || heads * ceil_div(queries, tile.subgroups * tile.rows) >= 2 * traits.units;
     if (tile.rows >= traits.matrix->rows && vectors * kVectorBytes <= traits.shared_bytes &&
         tile.subgroups * traits.lanes <= traits.most_threads && ((has_registers && fills_device) || is_last)) {
       return tile;
@@ -50,11 +55,12 @@ void add_flash(const Attention& op, const KernelSpec& spec, const std::optional<
   const Layout& y = spec.result;
   const auto [batch, queries, heads, size] = std::tie(y.shape[0], y.shape[1], y.shape[2], y.shape[3]);
   const int64_t keys = spec.operands[Attention::kKey]->shape[1];
-  const Arithmetic arithmetic = tile ? Arithmetic::choose(y.dtype, false, recipe.traits) : Arithmetic::in_vectors(y.dtype);
+  const Arithmetic arithmetic =
+      tile ? Arithmetic::choose(y.dtype, false, recipe.traits) : Arithmetic::in_vectors(y.dtype);
   std::array<Operand, 3> parts;
   for (size_t i = 0; i < parts.size(); ++i) parts[i] = pack_rows(Operand::of(spec, i), arithmetic, recipe);
   const std::optional<Layout>& mask = spec.operands[Attention::kMask];
-  const Mask kind = !mask                          ? op.causal ? Mask::kCausal : Mask::kNone
+  const Mask kind = !mask                         ? op.causal ? Mask::kCausal : Mask::kNone
                     : mask->dtype == DType::kBool ? Mask::kBoolean
                                                   : Mask::kAdditive;
   // Without matrix units, a thread has 16 sums for each 32 columns, and a wider head is made in slices.
@@ -73,7 +79,8 @@ void add_flash(const Attention& op, const KernelSpec& spec, const std::optional<
     const MatrixShape& matrix = *recipe.traits.matrix;
     constants.add(std::array{round_up(size, 16), tile->rows, tile->keys, tile->own_vectors(matrix)});
     constants.add(std::array<int, 6>{});  // Up to the constants of matrices.glsl.
-    constants.add(std::array{matrix.rows, matrix.columns, matrix.depth, 0, getenv("VK_VARIANT") ? atoi(getenv("VK_VARIANT")) : 0});
+    constants.add(std::array{matrix.rows, matrix.columns, matrix.depth, 0,
+                             getenv("VK_VARIANT") ? atoi(getenv("VK_VARIANT")) : 0});
     recipe.name += fmt::format("_matrix_{}x{}", tile->subgroups * tile->rows, tile->keys);
   } else {
     constants.add(ceil_div(size, 32 * slices));
@@ -100,7 +107,8 @@ void add_products(const Attention& op, const KernelSpec& spec, Recipe& recipe) {
   const Operand value = pack_rows(Operand::of(spec, Attention::kValue).permuted({0, 2, 3, 1}), arithmetic, recipe);
   const int64_t keys = key.layout.shape[2];
   const int64_t width = value.layout.shape[3];
-  const int64_t chunk = std::min(queries, std::max<int64_t>(64, kMostScoresAtOnce / (batch * heads * width) / 128 * 128));
+  const int64_t chunk =
+      std::min(queries, std::max<int64_t>(64, kMostScoresAtOnce / (batch * heads * width) / 128 * 128));
   const Address scores = recipe.scratch(batch * heads * chunk * width * 4);
   const Address weights = recipe.scratch(batch * heads * chunk * width * size_bytes(arithmetic.dtype));
   // Weights near 1 / keys would be subnormal in float16.
@@ -124,8 +132,10 @@ void add_products(const Attention& op, const KernelSpec& spec, Recipe& recipe) {
                  .scale = op.scale,
                  .gain = kWeightGain},
                 recipe);
-    Epilogue mixing{
-        .dtype = y.dtype, .is_aligned = has_vectors(y, 4), .gain = 1 / kWeightGain, .result_rows = Rows::of_matrices(y)};
+    Epilogue mixing{.dtype = y.dtype,
+                    .is_aligned = has_vectors(y, 4),
+                    .gain = 1 / kWeightGain,
+                    .result_rows = Rows::of_matrices(y)};
     mixing.result_rows.start = first * y.strides[2];
     name = add_tiled_product({arithmetic, {weights, dense}, value, {}, mixing}, recipe, &sums[1]);
   }
@@ -136,7 +146,8 @@ void add_products(const Attention& op, const KernelSpec& spec, Recipe& recipe) {
 
 void plan_kernel(const Attention& op, const KernelSpec& spec, Recipe& recipe) {
   const Shape& shape = spec.result.shape;
-  if (shape[3] > kWidestFlashHead && !op.causal && !spec.operands[Attention::kMask]) return add_products(op, spec, recipe);
+  if (shape[3] > kWidestFlashHead && !op.causal && !spec.operands[Attention::kMask])
+    return add_products(op, spec, recipe);
   std::optional<MatrixTile> tile;
   if (shape[3] <= kWidestFlashHead && Arithmetic::choose(spec.result.dtype, false, recipe.traits).uses_matrices) {
     tile = choose_matrix_tile(round_up(shape[3], 16), shape[1], shape[0] * shape[2], recipe.traits);

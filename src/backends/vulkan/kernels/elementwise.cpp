@@ -51,7 +51,9 @@ void plan_kernel(const Elementwise& op, const KernelSpec& spec, Recipe& recipe) 
   Words table = describe_places(layouts, run);
   for (const auto& [opcode, registers, constant] : op.program) {
     // Registers that the opcode does not read may hold any number.
-    const auto used = [&, &registers = registers, count = arity(opcode)](int i) { return i < count ? registers[i] : 0; };
+    const auto used = [&, &registers = registers, count = arity(opcode)](int i) {
+      return i < count ? registers[i] : 0;
+    };
     table.add(static_cast<int>(opcode) | used(0) << 8 | used(1) << 16 | used(2) << 24);
     table.add(constant);
   }

@@ -13,8 +13,8 @@ class Layers {
   Layers(const KernelSpec& spec, bool may_be_thin, bool allow_tf32, Recipe& recipe) : spec_(spec), recipe_(recipe) {
     const Operand x = Operand::of(spec, Linear::kX).in_four_axes();
     is_thin_ = may_be_thin && x.layout.shape[2] <= kMostThinRows;
-    arithmetic_ =
-        is_thin_ ? Arithmetic::in_vectors(x.layout.dtype) : Arithmetic::choose(x.layout.dtype, allow_tf32, recipe.traits);
+    arithmetic_ = is_thin_ ? Arithmetic::in_vectors(x.layout.dtype)
+                           : Arithmetic::choose(x.layout.dtype, allow_tf32, recipe.traits);
     x_ = pack_rows(x, arithmetic_, recipe);
   }
 
@@ -22,9 +22,12 @@ class Layers {
   Product prepare(size_t weight, size_t bias, int64_t column) const {
     const Layout& y = spec_.result;
     const Operand b = pack_rows(Operand::of(spec_, weight).in_four_axes(), arithmetic_, recipe_);
-    const bool is_aligned =
-        has_vectors(y, 4) && have_vectors(spec_.operands.subspan(bias, 1), 4) && column % 4 == 0 && b.layout.shape[2] % 4 == 0;
-    return {arithmetic_, x_, b, {},
+    const bool is_aligned = has_vectors(y, 4) && have_vectors(spec_.operands.subspan(bias, 1), 4) && column % 4 == 0 &&
+                            b.layout.shape[2] % 4 == 0;
+    return {arithmetic_,
+            x_,
+            b,
+            {},
             {.dtype = y.dtype,
              .is_aligned = is_aligned,
              .bias = Address::operand(bias),

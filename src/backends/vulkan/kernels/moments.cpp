@@ -67,7 +67,8 @@ void add_moments(const Merging& merging, const Layout& x, Recipe& recipe) {
 
 void plan_kernel(const GroupMoments& op, const KernelSpec& spec, Recipe& recipe) {
   const Strides& strides = spec.result.strides;
-  add_moments({Merge::kChunksToMoments, op.groups, Address::result(), {strides[0], strides[2]}}, *spec.operands[0], recipe);
+  add_moments({Merge::kChunksToMoments, op.groups, Address::result(), {strides[0], strides[2]}}, *spec.operands[0],
+              recipe);
 }
 
 void plan_kernel(const GroupNorm& op, const KernelSpec& spec, Recipe& recipe) {

@@ -72,13 +72,14 @@ Operand pack_rows(const Operand& x, const Arithmetic& arithmetic, Recipe& recipe
   const Prologue steps = prologue != nullptr ? *prologue : Prologue{};
   const auto& [factors, frequency, amplitude] = steps.factors_frequency_amplitude;
   const int64_t runs = scaling.peak_count > 0 ? kRunsForEachThread : 1;
-  recipe.add({.shader = "pack_rows",
-              .constants = Words(false, source.dtype, has_vectors(source, 4), arithmetic.dtype, prologue != nullptr, runs),
-              .groups = ceil_div(run_count(source, shape[3]), runs * kThreads),
-              .addresses = {packed.address.written(), x.address, scaling.peaks, scaling.inverse.written(), factors,
-                            frequency, amplitude},
-              .push = Words(scaling.peak_count),
-              .table = describe_rows(source, shape[3], steps)});
+  recipe.add(
+      {.shader = "pack_rows",
+       .constants = Words(false, source.dtype, has_vectors(source, 4), arithmetic.dtype, prologue != nullptr, runs),
+       .groups = ceil_div(run_count(source, shape[3]), runs * kThreads),
+       .addresses = {packed.address.written(), x.address, scaling.peaks, scaling.inverse.written(), factors, frequency,
+                     amplitude},
+       .push = Words(scaling.peak_count),
+       .table = describe_rows(source, shape[3], steps)});
   for (size_t axis = 0; axis < 3; ++axis) {
     if (source.shape[axis] == 1) packed.layout.strides[axis] = 0;
     packed.layout.shape[axis] = x.layout.shape[axis];
@@ -102,7 +103,8 @@ Operand pack_weight(const Operand& weight, const Arithmetic& arithmetic, Recipe&
   const Size2d planes = folds ? Size2d{2, 2} : Size2d{1, phases != nullptr ? phases->count : 1};
   const int64_t channels = round_up(shape[1], arithmetic.vector);
   const Scaling scaling = find_scaling(weight, arithmetic, recipe);
-  Operand packed{{}, Layout::row_major({arithmetic.dtype, {planes[0], planes[1], shape[0], taps * channels}}), scaling.inverse};
+  Operand packed{
+      {}, Layout::row_major({arithmetic.dtype, {planes[0], planes[1], shape[0], taps * channels}}), scaling.inverse};
   packed.address = recipe.scratch(packed.layout.span_bytes());
   const int64_t runs = ceil_div(channels, 8);
   const int64_t count = planes[0] * planes[1] * shape[0] * runs * taps;
@@ -112,8 +114,8 @@ Operand pack_weight(const Operand& weight, const Arithmetic& arithmetic, Recipe&
               .groups = ceil_div(count, kThreads),
               .addresses = {packed.address.written(), weight.address, scaling.peaks, scaling.inverse.written()},
               .push = Words(scaling.peak_count),
-              .table = Words(count, shape[1], channels, divisor(taps), divisor(taps_x), divisor(runs), divisor(shape[0]),
-                             weight.layout.strides, planes[1], shape[3], phase_dilation)});
+              .table = Words(count, shape[1], channels, divisor(taps), divisor(taps_x), divisor(runs),
+                             divisor(shape[0]), weight.layout.strides, planes[1], shape[3], phase_dilation)});
   return packed;
 }
 

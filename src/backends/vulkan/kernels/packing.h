@@ -25,7 +25,9 @@ struct Operand {
   Layout layout;
   Address scale;  // Of a float that the elements are to be multiplied by, or null.
 
-  static Operand of(const KernelSpec& spec, size_t position) { return {Address::operand(position), *spec.operands[position]}; }
+  static Operand of(const KernelSpec& spec, size_t position) {
+    return {Address::operand(position), *spec.operands[position]};
+  }
   // With new axes of size 1 before `axis`, up to a rank of 4.
   Operand in_four_axes(size_t axis = 0) const;
   Operand permuted(const Axes& order) const;

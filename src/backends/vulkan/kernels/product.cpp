@@ -52,14 +52,14 @@ Words describe(const Product& product, const Tiling& tiling) {
   const int64_t vector = product.arithmetic.vector;
   const int64_t channels = product.windows && windows.groups > 1 ? windows.group_channels : a.shape[3] / vector;
   Words table(sizes.rows, sizes.columns, channels, sizes.depth, sizes.planes, tiling.splits, tiling.split_depth,
-              round_up(sizes.columns, 4), tiling.tiles_down,
-              ceil_div(sizes.columns, tiling.tile.columns), windows.groups, b.shape[1], divisor(windows.size[1]),
-              divisor(windows.size[0]), divisor(windows.taps[1]), divisor(windows.taps[0]), a.shape[1], a.shape[2],
-              windows.stride, windows.dilation, windows.pad, windows.plane_pad, windows.phases, windows.crop,
-              windows.result_width, b.strides[2] / vector, b.strides[0] / vector, b.strides[1] / vector,
-              epilogue.shift_stride, epilogue.gain, epilogue.scale);
+              round_up(sizes.columns, 4), tiling.tiles_down, ceil_div(sizes.columns, tiling.tile.columns),
+              windows.groups, b.shape[1], divisor(windows.size[1]), divisor(windows.size[0]), divisor(windows.taps[1]),
+              divisor(windows.taps[0]), a.shape[1], a.shape[2], windows.stride, windows.dilation, windows.pad,
+              windows.plane_pad, windows.phases, windows.crop, windows.result_width, b.strides[2] / vector,
+              b.strides[0] / vector, b.strides[1] / vector, epilogue.shift_stride, epilogue.gain, epilogue.scale);
   add_rows(product.windows ? Rows::of_image(a) : Rows::of_matrices(a), vector, table);
-  for (const Rows& rows : {epilogue.result_rows, epilogue.residual_rows, epilogue.addend_rows}) add_rows(rows, 1, table);
+  for (const Rows& rows : {epilogue.result_rows, epilogue.residual_rows, epilogue.addend_rows})
+    add_rows(rows, 1, table);
   return table;
 }
 
@@ -117,8 +117,7 @@ std::string add_tiled_product(const Product& product, Recipe& recipe, Address* k
   multiplying.shader = variant.shader;
   multiplying.threads = variant.threads;
   multiplying.constants = std::move(variant.constants);
-  multiplying.groups =
-      tiling.splits * sizes.planes * tiling.tiles_down * ceil_div(sizes.columns, tile.columns);
+  multiplying.groups = tiling.splits * sizes.planes * tiling.tiles_down * ceil_div(sizes.columns, tile.columns);
   recipe.add(std::move(multiplying));
   if (makes_sums) {
     Dispatch finishing = dispatch_of("product_finish", product, false, true, sums, tiling);
@@ -126,8 +125,8 @@ std::string add_tiled_product(const Product& product, Recipe& recipe, Address* k
     finishing.groups = ceil_div(result_runs(product), kThreads);
     recipe.add(std::move(finishing));
   }
-  return fmt::format("_{}{}_{}x{}{}", sizes.uses_matrices ? "matrix" : "fma", tile.has_halo ? "_halo" : "", tile.rows, tile.columns,
-                     tiling.splits > 1 ? fmt::format("_split{}", tiling.splits) : "");
+  return fmt::format("_{}{}_{}x{}{}", sizes.uses_matrices ? "matrix" : "fma", tile.has_halo ? "_halo" : "", tile.rows,
+                     tile.columns, tiling.splits > 1 ? fmt::format("_split{}", tiling.splits) : "");
 }
 
 std::string add_thin_product(const Product& product, Recipe& recipe) {

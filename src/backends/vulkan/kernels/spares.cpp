@@ -16,11 +16,16 @@ struct Choice {
 
 const std::vector<Choice>& choices() {
   static const std::vector<uint32_t> ranks{2, 4, kMaxRank};
-  static const std::vector<Choice> all{
-      {"copy", 0, ranks}, {"elementwise_float", 0, ranks}, {"elementwise_integer", 0, ranks},
-      {"layer_norm", 0},  {"softmax", 0},                  {"softmax", 3},
-      {"reduce_float", 0}, {"reduce_integer", 0},          {"largest", 2},
-      {"pack_rows", 2}};
+  static const std::vector<Choice> all{{"copy", 0, ranks},
+                                       {"elementwise_float", 0, ranks},
+                                       {"elementwise_integer", 0, ranks},
+                                       {"layer_norm", 0},
+                                       {"softmax", 0},
+                                       {"softmax", 3},
+                                       {"reduce_float", 0},
+                                       {"reduce_integer", 0},
+                                       {"largest", 2},
+                                       {"pack_rows", 2}};
   return all;
 }
 

@@ -1,4 +1,5 @@
-// Keeps the compiler out of a new size: the variants of a shader that other sizes would choose are built with the first.
+// Keeps the compiler out of a new size: the variants of a shader that other sizes would choose are built with the
+// first.
 #pragma once
 
 #include "backends/vulkan/traits.h"

@@ -36,7 +36,7 @@ HEADRACE_TEST_ON(CudaAttentionTest, {"cuda"}, {kComputeFloats.begin(), kComputeF
 
 TEST_P(CudaAttentionTest, EveryMmaTiling) {
   const auto head_sizes =
-      dtype() == DType::kFloat32 ? std::vector{40, 64, 80, 160, 512} : std::vector{48, 64, 80, 128, 160, 512};
+      dtype() == DType::kFloat32 ? std::vector{40, 64, 80, 160, 512} : std::vector{40, 64, 80, 128, 160, 512};
   for (const int size : head_sizes) {
     const Sizes sizes{2, 135, 150, size};
     const std::string kernel = check(op(sizes), masked_operands(sizes));
@@ -47,7 +47,7 @@ TEST_P(CudaAttentionTest, EveryMmaTiling) {
 
 TEST_P(CudaAttentionTest, PlainProblemsTakeWiderMmaTiles) {
   if (has_wgmma() || dtype() == DType::kFloat32) GTEST_SKIP() << "This needs the sm_80 path and a 16-bit type.";
-  for (const auto& [size, tiling] : {std::pair(40, "128x80x48"), {64, "128x128x64"}, {128, "128x64x128"}}) {
+  for (const auto& [size, tiling] : {std::pair(40, "128x80x40"), {64, "128x128x64"}, {128, "128x64x128"}}) {
     const Sizes sizes{2, 135, 300, size};
     EXPECT_EQ(check(op(sizes), operands(sizes)), std::string("attention_mma_") + tiling);
   }

@@ -109,7 +109,7 @@ constexpr AttentionVariant mma_variant() {
 template <SixteenBitFloat T>
 AttentionVariants sixteen_bit_mma_variants() {
   static constexpr AttentionVariant kVariants[] = {
-      mma_variant<MmaTiling<T, 48, 64, 2>>(),  mma_variant<MmaTiling<T, 64, 64, 2>>(),
+      mma_variant<MmaTiling<T, 40, 64, 2>>(),  mma_variant<MmaTiling<T, 64, 64, 2>>(),
       mma_variant<MmaTiling<T, 80, 64, 2>>(),  mma_variant<MmaTiling<T, 128, 48, 2>>(),
       mma_variant<MmaTiling<T, 160, 64, 1>>(), mma_variant<MmaTiling<T, 512, 32, 1, 4, 2>>(),
   };

@@ -21,10 +21,11 @@ struct MmaTiling {
   static constexpr int kQueries = 16 * kRowTiles * kRowWarps;
   static constexpr int kSliceSize = kHeadSize / kSlices;
   static constexpr int kSliceBytes = kSliceSize * sizeof(T);
-  // One product sums over 32 bytes of a row, whatever the type.
+  // One product sums over 32 bytes of a row, whatever the type. A 16-bit row may end with half a step.
   static constexpr int kDepthSteps = kSliceBytes / 32;
+  static constexpr bool kHasHalfStep = kSliceBytes % 32 != 0;
   // An odd number of vectors, so that 8 rows never share a bank.
-  static constexpr int kRowBytes = kSlices * kSliceBytes + kVectorBytes;
+  static constexpr int kRowBytes = kSlices * kSliceBytes | kVectorBytes;
 
   // A sliced head leaves no shared memory for the queries, so they only pass through the keys' and values' place.
   static constexpr bool kQueriesShareTiles = kSlices > 1;
@@ -35,7 +36,7 @@ struct MmaTiling {
   static constexpr int kSharedBytes =
       2 * kValueOffset + (kQueriesShareTiles ? kSlices * kQueries * kTileKeys * sizeof(float) : kQueries * kRowBytes);
 
-  static_assert(kSliceBytes % 32 == 0 && kTileKeys % 16 == 0);
+  static_assert(kSliceBytes % (SixteenBitFloat<T> && kSlices == 1 ? kVectorBytes : 32) == 0 && kTileKeys % 16 == 0);
   static_assert(!kQueriesShareTiles || kQueries <= 2 * kTileKeys);
   static_assert(kSharedBytes <= 99 * 1024, "sm_86, sm_89 and sm_120 allow a block no more");
 };
@@ -54,6 +55,35 @@ __device__ __forceinline__ void copy_async_if(bool wanted, uint32_t to_shared, c
       "@wanted cp.async.cg.shared.global [%0], [%1], 16, outside; }" ::"r"(to_shared),
       "l"(from_global), "r"(static_cast<int>(wanted)), "r"(static_cast<int>(inside))
       : "memory");
+}
+
+// load_matrices, load_matrices_transposed and mma_16x8x16 for half a step. Lanes 0 to 15 give the addresses.
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[2], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0,%1}, [%2];"
+               : "=r"(to[0]), "=r"(to[1])
+               : "r"(row_address)
+               : "memory");
+}
+
+__device__ __forceinline__ void load_matrices_transposed(uint32_t (&to)[2], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0,%1}, [%2];"
+               : "=r"(to[0]), "=r"(to[1])
+               : "r"(row_address)
+               : "memory");
+}
+
+template <SixteenBitFloat T>
+__device__ __forceinline__ void mma_16x8x8(float (&sums)[4], const uint32_t (&a)[2], uint32_t b) {
+#define HEADRACE_MMA(type)                                                                                      \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                              \
+      : "r"(a[0]), "r"(a[1]), "r"(b))
+  if constexpr (std::is_same_v<T, __half>) {
+    HEADRACE_MMA("f16");
+  } else {
+    HEADRACE_MMA("bf16");
+  }
+#undef HEADRACE_MMA
 }
 
 // The tokens of one head in global memory, which the whole block copies a tile at a time.
@@ -180,12 +210,21 @@ class QueryFragments {
 #pragma unroll
       for (int step = 0; step < Tiling::kDepthSteps; ++step) load(step);
     }
+    if constexpr (Tiling::kHasHalfStep) {
+#pragma unroll
+      for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
+        load_matrices(half_step_[tile],
+                      corner + (tile * 16 + threadIdx.x % 16) * Tiling::kRowBytes + Tiling::kDepthSteps * 32);
+      }
+    }
   }
 
   __device__ __forceinline__ const auto& at_depth(int step) {
     if constexpr (!Tiling::kQueriesInRegisters) load(step);
     return fragments_[step];
   }
+
+  __device__ __forceinline__ const auto& half_step() const { return half_step_; }
 
  private:
   __device__ __forceinline__ void load(int step) {
@@ -197,6 +236,7 @@ class QueryFragments {
 
   uint32_t address_;
   uint32_t fragments_[Tiling::kDepthSteps][Tiling::kRowTiles][4];
+  uint32_t half_step_[Tiling::kRowTiles][2];
 };
 
 template <class Tiling>
@@ -233,6 +273,17 @@ __device__ __forceinline__ void add_scores(ScoreFragments<Tiling>& scores, Query
       }
     }
   }
+  if constexpr (Tiling::kHasHalfStep) {
+#pragma unroll
+    for (int group = 0; group < kGroups; group += 2) {
+      uint32_t b[2];
+      load_matrices(b, shared_address(keys) + (group * 8 + lane % 16) * Tiling::kRowBytes + Tiling::kDepthSteps * 32);
+#pragma unroll
+      for (int i = 0; i < 2 * Tiling::kRowTiles; ++i) {
+        mma_16x8x8<T>(column_group(scores[i / 2], group + i % 2), queries.half_step()[i / 2], b[i % 2]);
+      }
+    }
+  }
   if constexpr (!SixteenBitFloat<T>) {
     static_assert(Tiling::kRowTiles == 1);
 #pragma unroll
@@ -253,13 +304,22 @@ requires SixteenBitFloat<typename Tiling::T> __device__ __forceinline__ void add
 #pragma unroll
     for (int tile = 0; tile < Tiling::kRowTiles; ++tile) pack_columns<T>(a[tile], weights[tile], step);
 #pragma unroll
-    for (int group = 0; group < Tiling::kSliceSize / 8; group += 2) {
+    for (int group = 0; group < 2 * Tiling::kDepthSteps; group += 2) {
       uint32_t b[4];
       load_matrices_transposed(b, address + step * 16 * Tiling::kRowBytes + group * kVectorBytes);
 #pragma unroll
       for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
         mma_16x8x16<T>(column_group(results[tile], group), a[tile], b[0], b[1]);
         mma_16x8x16<T>(column_group(results[tile], group + 1), a[tile], b[2], b[3]);
+      }
+    }
+    if constexpr (Tiling::kHasHalfStep) {
+      uint32_t b[2];
+      load_matrices_transposed(
+          b, shared_address(values) + (step * 16 + lane % 16) * Tiling::kRowBytes + Tiling::kDepthSteps * 32);
+#pragma unroll
+      for (int tile = 0; tile < Tiling::kRowTiles; ++tile) {
+        mma_16x8x16<T>(column_group(results[tile], 2 * Tiling::kDepthSteps), a[tile], b[0], b[1]);
       }
     }
   }

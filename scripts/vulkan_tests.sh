@@ -30,6 +30,6 @@ test_vulkan() {
   vulkan_tests vulkan '*' || status=1
   vulkan_tests op "$usual" || status=1
   vulkan_tests op "$limited" HEADRACE_VULKAN_LIMITS="$small,matrices=0" LP_NATIVE_VECTOR_WIDTH=512 || status=1
-  vulkan_tests op "$on_matrices" HEADRACE_VULKAN_LIMITS="$small,narrow_sums=0" "${matrix_driver[@]}" || status=1
+  vulkan_tests op "$on_matrices" HEADRACE_VULKAN_LIMITS="$small,narrow_sums=0,bfloat16=0" "${matrix_driver[@]}" || status=1
   return "$status"
 }

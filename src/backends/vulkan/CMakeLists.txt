@@ -3,6 +3,8 @@ if(NOT vulkan_has_matrices)
   message(WARNING "${HEADRACE_GLSLANG} does not know GL_KHR_cooperative_matrix, so the Vulkan back end will not use a "
                   "GPU's matrix units. For those, put glslang 13 or later on PATH and configure a new build.")
   list(FILTER shaders EXCLUDE REGEX "_matrix\\.comp$")
+elseif(NOT vulkan_has_bfloat16)
+  list(FILTER shaders EXCLUDE REGEX "_bfloat_matrix\\.comp$")
 endif()
 
 foreach(shader IN LISTS shaders)

@@ -26,6 +26,10 @@ bool force_limit(std::string_view name, int64_t value, int least_lanes, int most
     if (traits.matrix && value == 0) traits.matrix->has_narrow_sums = false;
     return true;
   }
+  if (name == "bfloat16") {
+    if (traits.matrix && value == 0) traits.matrix->takes_bfloat16 = false;
+    return true;
+  }
   if (name == "float64") {
     traits.has_float64 = traits.has_float64 && value != 0;
     return true;
@@ -61,18 +65,17 @@ void force_limits(std::string_view text, int least_lanes, int most_lanes, Traits
     }
     throw DeviceError(
         fmt::format("HEADRACE_VULKAN_LIMITS cannot hold \"{}\". It takes, between commas: matrices=0, narrow_sums=0, "
-                    "float64=0, lanes={} to {}, "
-                    "units=N, accumulators=32 or more, shared=32768 or more, threads=256 or more, groups=N, "
-                    "buffer=16777216 or more, "
-                    "memory=BYTES and flops=N.",
+                    "bfloat16=0, float64=0, lanes={} to {}, units=N, accumulators=32 or more, shared=32768 or more, "
+                    "threads=256 or more, groups=N, buffer=16777216 or more, memory=BYTES and flops=N.",
                     item, least_lanes, most_lanes));
   }
 }
 
 std::string describe_path(const Traits& traits) {
   if (!traits.matrix) return fmt::format("no matrix units, {} lanes", traits.lanes);
-  const auto [rows, columns, depth, has_narrow_sums] = *traits.matrix;
-  return fmt::format("{}x{}x{} matrices, {} lanes", rows, columns, depth, traits.lanes);
+  const MatrixShape& matrix = *traits.matrix;
+  return fmt::format("{}x{}x{} matrices{}, {} lanes", matrix.rows, matrix.columns, matrix.depth,
+                     matrix.takes_bfloat16 ? " with bfloat16" : "", traits.lanes);
 }
 
 }  // namespace headrace::vulkan

@@ -12,6 +12,7 @@ namespace headrace::vulkan {
 struct MatrixShape {
   int rows = 16, columns = 16, depth = 16;
   bool has_narrow_sums = true;  // They may also be float16.
+  bool takes_bfloat16 = false;  // The operands may be that.
 };
 
 struct Traits {

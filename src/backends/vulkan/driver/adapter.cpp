@@ -51,23 +51,26 @@ struct Properties {
 };
 
 // The largest shape whose sums may be float32.
-std::optional<MatrixShape> choose_matrix(const Api& api, VkPhysicalDevice device) {
+std::optional<MatrixShape> choose_matrix(const Api& api, VkPhysicalDevice device, bool has_bfloat16) {
   const auto list = reinterpret_cast<ListMatrixProperties>(
       api.GetInstanceProcAddr(api.instance, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"));
   if (list == nullptr) return {};
-  std::set<std::tuple<uint32_t, uint32_t, uint32_t>> wide, narrow;
+  std::set<std::tuple<uint32_t, uint32_t, uint32_t>> wide, narrow, of_bfloat16;
   for (const auto& it : listed<MatrixProperties>([&](auto... rest) { list(device, rest...); })) {
     const auto is_usual = [](uint32_t size) { return size == 8 || size == 16; };
-    if (it.a_type != it.kFloat16 || it.b_type != it.kFloat16 || it.c_type != it.result_type ||
-        it.scope != it.kSubgroupScope || !is_usual(it.rows) || !is_usual(it.columns) || !is_usual(it.depth)) {
+    if (it.a_type != it.b_type || it.c_type != it.result_type || it.scope != it.kSubgroupScope || !is_usual(it.rows) ||
+        !is_usual(it.columns) || !is_usual(it.depth)) {
       continue;
     }
+    if (it.a_type == it.kBFloat16 && it.c_type == it.kFloat32) of_bfloat16.emplace(it.rows, it.columns, it.depth);
+    if (it.a_type != it.kFloat16) continue;
     if (it.c_type == it.kFloat32) wide.emplace(it.rows, it.columns, it.depth);
     if (it.c_type == it.kFloat16) narrow.emplace(it.rows, it.columns, it.depth);
   }
   if (wide.empty()) return {};
   const auto [rows, columns, depth] = *wide.rbegin();
-  return MatrixShape{int(rows), int(columns), int(depth), narrow.contains(*wide.rbegin())};
+  return MatrixShape{int(rows), int(columns), int(depth), narrow.contains(*wide.rbegin()),
+                     has_bfloat16 && of_bfloat16.contains(*wide.rbegin())};
 }
 
 // A family without graphics runs beside the desktop's drawing rather than in its way. That is sure only on AMD.
@@ -153,11 +156,13 @@ void examine(const Api& api, Adapter& adapter) {
 
   Features features;
   MatrixFeatures matrix;
+  BFloat16Features bfloat16;
+  if (extensions.contains(kBFloat16Extension) && has_shader("product_bfloat_matrix")) matrix.pNext = &bfloat16;
   if (extensions.contains(kMatrixExtension)) features.v13.pNext = &matrix;
   api.GetPhysicalDeviceFeatures2(adapter.handle, &features.all);
   adapter.traits.has_float64 = features.all.features.shaderFloat64;
-  if (matrix.cooperative_matrix && features.v12.vulkanMemoryModel && has_matrix_shaders()) {
-    adapter.traits.matrix = choose_matrix(api, adapter.handle);
+  if (matrix.cooperative_matrix && features.v12.vulkanMemoryModel && has_shader("product_matrix")) {
+    adapter.traits.matrix = choose_matrix(api, adapter.handle, bfloat16.type && bfloat16.cooperative_matrix);
   }
 
   std::string lacking;

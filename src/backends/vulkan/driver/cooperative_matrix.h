@@ -1,4 +1,4 @@
-// The structures of VK_KHR_cooperative_matrix, which headers before 1.3.255, such as Debian 12's, lack.
+// The structures of VK_KHR_cooperative_matrix and VK_KHR_shader_bfloat16, which Debian 12's headers lack.
 #pragma once
 
 #include "backends/vulkan/driver/api.h"
@@ -6,6 +6,7 @@
 namespace headrace::vulkan {
 
 constexpr const char* kMatrixExtension = "VK_KHR_cooperative_matrix";
+constexpr const char* kBFloat16Extension = "VK_KHR_shader_bfloat16";
 
 struct MatrixFeatures {
   VkStructureType sType = static_cast<VkStructureType>(1000506000);
@@ -13,8 +14,14 @@ struct MatrixFeatures {
   VkBool32 cooperative_matrix = VK_FALSE, robust_buffer_access = VK_FALSE;
 };
 
+struct BFloat16Features {
+  VkStructureType sType = static_cast<VkStructureType>(1000141000);
+  void* pNext = nullptr;
+  VkBool32 type = VK_FALSE, dot_product = VK_FALSE, cooperative_matrix = VK_FALSE;
+};
+
 struct MatrixProperties {
-  static constexpr int32_t kFloat16 = 0, kFloat32 = 1, kSubgroupScope = 3;
+  static constexpr int32_t kFloat16 = 0, kFloat32 = 1, kBFloat16 = 1000141000, kSubgroupScope = 3;
   VkStructureType sType = static_cast<VkStructureType>(1000506001);
   void* pNext = nullptr;
   uint32_t rows = 0, columns = 0, depth = 0;

@@ -10,11 +10,16 @@ Gpu::Gpu(const Api& api, Adapter chosen) : vk(api), adapter(std::move(chosen)) {
   features.all.features.shaderFloat64 = adapter.traits.has_float64;
   std::vector<const char*> extensions;
   if (adapter.reports_budget) extensions.push_back(VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
+  BFloat16Features bfloat16{.type = VK_TRUE, .cooperative_matrix = VK_TRUE};
   MatrixFeatures matrix{.cooperative_matrix = VK_TRUE};
   if (adapter.traits.matrix) {
     extensions.push_back(kMatrixExtension);
     features.v12.vulkanMemoryModel = VK_TRUE;
     features.v13.pNext = &matrix;
+  }
+  if (adapter.traits.matrix && adapter.traits.matrix->takes_bfloat16) {
+    extensions.push_back(kBFloat16Extension);
+    matrix.pNext = &bfloat16;
   }
   const float priority = 0.5F;
   const VkDeviceQueueCreateInfo queues{.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,

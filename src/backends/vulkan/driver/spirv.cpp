@@ -34,7 +34,7 @@ std::span<const uint32_t> find(std::string_view name) {
 
 }  // namespace
 
-bool has_matrix_shaders() { return !find("product_matrix").empty(); }
+bool has_shader(std::string_view name) { return !find(name).empty(); }
 
 std::vector<uint32_t> shader_code(std::string_view name, const Adapter& adapter) {
   const std::span<const uint32_t> words = find(name);

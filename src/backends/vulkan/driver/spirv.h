@@ -10,8 +10,8 @@ namespace headrace::vulkan {
 
 struct Adapter;
 
-// False if the build's shader compiler did not know cooperative matrices.
-bool has_matrix_shaders();
+// False if the build's shader compiler was too old for it.
+bool has_shader(std::string_view name);
 
 // The code of shaders/NAME.comp, with the float controls that the device offers switched on.
 std::vector<uint32_t> shader_code(std::string_view name, const Adapter& adapter);

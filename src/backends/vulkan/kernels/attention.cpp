@@ -56,7 +56,7 @@ void add_flash(const Attention& op, const KernelSpec& spec, const std::optional<
   const auto [batch, queries, heads, size] = std::tie(y.shape[0], y.shape[1], y.shape[2], y.shape[3]);
   const int64_t keys = spec.operands[Attention::kKey]->shape[1];
   const Arithmetic arithmetic =
-      tile ? Arithmetic::choose(y.dtype, false, recipe.traits) : Arithmetic::in_vectors(y.dtype);
+      tile ? Arithmetic::choose_without_bfloat16(y.dtype, false, recipe.traits) : Arithmetic::in_vectors(y.dtype);
   std::array<Operand, 3> parts;
   for (size_t i = 0; i < parts.size(); ++i) parts[i] = pack_rows(Operand::of(spec, i), arithmetic, recipe);
   const std::optional<Layout>& mask = spec.operands[Attention::kMask];
@@ -101,7 +101,7 @@ void add_flash(const Attention& op, const KernelSpec& spec, const std::optional<
 void add_products(const Attention& op, const KernelSpec& spec, Recipe& recipe) {
   const Layout y = Operand{{}, spec.result}.permuted({0, 2, 1, 3}).layout;
   const auto [batch, heads, queries] = std::tie(y.shape[0], y.shape[1], y.shape[2]);
-  const Arithmetic arithmetic = Arithmetic::choose(y.dtype, false, recipe.traits);
+  const Arithmetic arithmetic = Arithmetic::choose_without_bfloat16(y.dtype, false, recipe.traits);
   const Operand query = pack_rows(Operand::of(spec, Attention::kQuery).permuted({0, 2, 1, 3}), arithmetic, recipe);
   const Operand key = pack_rows(Operand::of(spec, Attention::kKey).permuted({0, 2, 1, 3}), arithmetic, recipe);
   const Operand value = pack_rows(Operand::of(spec, Attention::kValue).permuted({0, 2, 3, 1}), arithmetic, recipe);
@@ -149,7 +149,8 @@ void plan_kernel(const Attention& op, const KernelSpec& spec, Recipe& recipe) {
   if (shape[3] > kWidestFlashHead && !op.causal && !spec.operands[Attention::kMask])
     return add_products(op, spec, recipe);
   std::optional<MatrixTile> tile;
-  if (shape[3] <= kWidestFlashHead && Arithmetic::choose(spec.result.dtype, false, recipe.traits).uses_matrices) {
+  if (shape[3] <= kWidestFlashHead &&
+      Arithmetic::choose_without_bfloat16(spec.result.dtype, false, recipe.traits).uses_matrices) {
     tile = choose_matrix_tile(round_up(shape[3], 16), shape[1], shape[0] * shape[2], recipe.traits);
   }
   add_flash(op, spec, tile, recipe);

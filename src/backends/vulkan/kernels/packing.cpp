@@ -40,6 +40,11 @@ Scaling find_scaling(const Operand& x, const Arithmetic& arithmetic, Recipe& rec
 }  // namespace
 
 Arithmetic Arithmetic::choose(DType dtype, bool allow_tf32, const Traits& traits) {
+  if (traits.matrix && traits.matrix->takes_bfloat16 && dtype == DType::kBFloat16) return {true, dtype, 8};
+  return choose_without_bfloat16(dtype, allow_tf32, traits);
+}
+
+Arithmetic Arithmetic::choose_without_bfloat16(DType dtype, bool allow_tf32, const Traits& traits) {
   if (traits.matrix && (dtype != DType::kFloat32 || allow_tf32)) return {true, DType::kFloat16, 8};
   return in_vectors(dtype);
 }

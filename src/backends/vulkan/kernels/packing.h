@@ -1,6 +1,6 @@
 // Puts the operands of products in the form that their kernels read: rows of whole, aligned vectors.
 //
-// Matrix units take only float16 everywhere. Other types are scaled by a power of two into its range, which keeps every
+// All matrix units take float16. A type that they lack is scaled by a power of two into its range, which keeps every
 // bit of a bfloat16 that is within 2^-29 of the tensor's largest element.
 #pragma once
 
@@ -16,6 +16,8 @@ struct Arithmetic {
   int64_t vector = 4;             // The elements in each load.
 
   static Arithmetic choose(DType dtype, bool allow_tf32, const Traits& traits);
+  // For attention, whose weights keep more bits in float16.
+  static Arithmetic choose_without_bfloat16(DType dtype, bool allow_tf32, const Traits& traits);
   static Arithmetic in_vectors(DType dtype) { return {false, dtype, 4}; }
   static Arithmetic in_elements(DType dtype) { return {false, dtype, 1}; }
 };

@@ -91,7 +91,11 @@ Variant tiled_variant(std::vector<uint32_t> constants, bool uses_matrices, bool 
   const MatrixShape matrix = traits.matrix.value_or(MatrixShape{});
   // One pipeline makes the sums for every epilogue.
   if (makes_sums) constants[kType] = constants[kActivation] = constants[kGated] = 0;
-  return {uses_matrices ? "product_matrix" : "product_fma", static_cast<uint32_t>(tiling.threads),
+  const bool is_bfloat16 = static_cast<DType>(constants[kOperandType]) == DType::kBFloat16;
+  return {!uses_matrices ? "product_fma"
+          : is_bfloat16  ? "product_bfloat_matrix"
+                         : "product_matrix",
+          static_cast<uint32_t>(tiling.threads),
           Words(constants, makes_sums, tile.rows, tile.columns, tile.part_rows, tile.part_columns, tile.row_vectors,
                 tiling.stages, tiling.shared_vectors, matrix.rows, matrix.columns, matrix.depth, tile.has_halo,
                 getenv("VK_VARIANT") ? atoi(getenv("VK_VARIANT")) : 0)};
@@ -146,11 +150,12 @@ std::string add_plain_product(const Product& product, Recipe& recipe) {
 
 std::vector<Variant> spare_products(const Variant& variant, const Traits& traits) {
   const std::vector<uint32_t> shared(variant.constants.begin(), variant.constants.begin() + kSharedConstants);
-  const bool is_tiled = variant.shader == "product_matrix" || variant.shader == "product_fma";
+  const bool is_tiled = variant.shader.ends_with("_matrix") || variant.shader == "product_fma";
   const bool makes_sums = is_tiled && variant.constants[kSharedConstants] != 0;
   // The kernel that finishes the sums knows the epilogue.
   if (makes_sums || !(is_tiled || variant.shader == "product_finish")) return {};
-  const bool uses_matrices = traits.matrix && static_cast<DType>(shared[kOperandType]) == DType::kFloat16;
+  const auto operand_type = static_cast<DType>(shared[kOperandType]);
+  const bool uses_matrices = Arithmetic::choose(operand_type, false, traits).uses_matrices;
   std::vector<Variant> spares{{"product_finish", kThreads, Words(shared, false)},
                               {"product_finish", kThreads, Words(shared, true)}};
   if (shared[kGated] == 0 && shared[kWindows] == 0) {

@@ -1,14 +1,14 @@
 """The `headrace` command. Commands import PyTorch only after their arguments have been checked."""
 
 import argparse
+import importlib
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from headrace import Error
-from headrace.cli import bench, demo, doctor, image, run, speak, video
 
-_COMMANDS = {"image": image, "video": video, "speak": speak, "demo": demo, "bench": bench, "doctor": doctor, "run": run}
+_COMMANDS = ("image", "video", "speak", "batch", "demo", "bench", "doctor", "run")
 _INTERRUPTED = 130
 
 
@@ -21,7 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Runs one command and returns its exit status."""
     parser = _Parser(prog="headrace", description="Run generative models at compiled speed.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in _COMMANDS.items():
+    for name in _COMMANDS:
+        command = importlib.import_module(f"headrace.cli.{name}")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

@@ -1,5 +1,6 @@
 """Argument types for argparse, which turn bad input into one message before any slow work."""
 
+import contextlib
 import math
 import os
 import re
@@ -33,6 +34,16 @@ def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
         if not (text.isdecimal() and lowest <= int(text) <= highest):
             raise ArgumentTypeError(f"{text!r} is not a whole number from {lowest} to {highest}")
         return int(text)
+
+    return parse
+
+
+def number(lowest: float, highest: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if lowest <= float(text) <= highest:
+                return float(text)
+        raise ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
 
     return parse
 

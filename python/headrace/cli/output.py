@@ -1,18 +1,28 @@
 """How commands hand over their results."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from headrace import Error
 
+PARTIAL_FILES = ".headrace-*.partial"
+
 
 def write_atomically(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Leaves `path` either as it was or complete, whenever the process stops."""
-    partial = path.with_name(f".headrace-{os.getpid()}.partial")
+    partial = path.with_name(PARTIAL_FILES.replace("*", str(os.getpid())))
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)

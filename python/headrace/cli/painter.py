@@ -1,4 +1,4 @@
-"""A loaded text-to-image pipeline with its settings, as `image` and `demo` use it."""
+"""A loaded text-to-image pipeline with its settings, as `image`, `demo` and `batch` use it."""
 
 import argparse
 import io
@@ -20,11 +20,14 @@ class Painter(Sampler):
         width, height = size or (None, None)
         return self.sample("picture", label, width=width, height=height)
 
-    def save(self, picture: torch.Tensor, path: Path) -> None:
-        """Writes the picture and says where it is."""
+    def encode(self, picture: torch.Tensor, suffix: str) -> bytes:
         from PIL import Image
 
         encoded = io.BytesIO()
-        Image.fromarray(pixels_of(picture)).save(encoded, PICTURE_FORMATS[path.suffix.lower()], quality=95)
-        write_atomically(path, encoded.getvalue())
+        Image.fromarray(pixels_of(picture)).save(encoded, PICTURE_FORMATS[suffix.lower()], quality=95)
+        return encoded.getvalue()
+
+    def save(self, picture: torch.Tensor, path: Path) -> None:
+        """Writes the picture and says where it is."""
+        write_atomically(path, self.encode(picture, path.suffix))
         self.announce(path, f"{picture.shape[2]}x{picture.shape[1]}")

@@ -43,10 +43,15 @@ class Sampler:
         self.model = models.find(options.model)
         dtype = torch.float32 if self.engine.type == "cpu" else gpu_dtype
         self.pipe = self.accelerate(_load(self.model, pipeline_class, self.device, dtype))
-        self.steps: int = options.steps or self.model.steps
-        self._prompt: str = options.prompt
-        self._seed: int = options.seed
-        self._guidance = self.model.guidance if options.guidance is None else options.guidance
+        self.shows_progress = True
+        self.set_work(options.prompt, options.seed, options.steps, options.guidance)
+
+    def set_work(
+        self, prompt: str, seed: int, steps: int | None, guidance: float | None, negative_prompt: str | None = None
+    ) -> None:
+        self.steps = steps or self.model.steps
+        self._prompt, self._negative_prompt, self._seed = prompt, negative_prompt, seed
+        self._guidance = self.model.guidance if guidance is None else guidance
 
     def accelerate(self, target: Any, memory_budget: int | None = None) -> Any:
         vulkan = self.engine if self.engine.type == "vulkan" else None
@@ -54,8 +59,8 @@ class Sampler:
 
     def sample(self, what: str, label: str, **settings: Any) -> torch.Tensor:
         """Returns the first result, in [0, 1]. Settings that are None are left to the pipeline."""
-        self.pipe.set_progress_bar_config(desc=label, leave=False)
-        settings["guidance_scale"] = self._guidance
+        self.pipe.set_progress_bar_config(desc=label, leave=False, disable=not self.shows_progress)
+        settings |= {"guidance_scale": self._guidance, "negative_prompt": self._negative_prompt}
         try:
             results: torch.Tensor = self.pipe(
                 prompt=self._prompt,

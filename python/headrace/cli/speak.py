@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from headrace import DeviceError, UsageError, _core, hub
+from headrace import UsageError, _core, hub
 from headrace.cli import arguments
-from headrace.cli.choice import best_device
+from headrace.cli.choice import best_device_without_torch
 from headrace.cli.output import print_table
 from headrace.voice import DEFAULT_VOICE, Voice
 
@@ -18,16 +18,6 @@ _FORMATS = ("wav", "flac", "ogg", "raw")
 _STANDARD_STREAM = "-"
 # About a minute of speech.
 _LONG_TEXT_CHARACTERS = 1000
-
-
-def _number(lowest: float, highest: float) -> Callable[[str], float]:
-    def parse(text: str) -> float:
-        with contextlib.suppress(ValueError):
-            if lowest <= float(text) <= highest:
-                return float(text)
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from {lowest} to {highest}")
-
-    return parse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,8 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--speaker", help="a name or number, for a voice with several")
     add("--language", help="an espeak-ng voice to read the text with (default: the voice's own)")
-    add("--speed", type=_number(0.25, 4), default=1, help="from 0.25 to 4 (default: 1)")
-    add("--pause", type=_number(0, 60), default=0, help="seconds of silence to add between sentences (default: 0)")
+    add("--speed", type=arguments.number(0.25, 4), default=1, help="from 0.25 to 4 (default: 1)")
+    add(
+        "--pause",
+        type=arguments.number(0, 60),
+        default=0,
+        help="seconds of silence to add between sentences (default: 0)",
+    )
     add("--seed", type=arguments.whole_number(0, 2**64 - 1), default=0, help="default: 0")
     arguments.add_device_option(parser)
     add("--threads", type=arguments.whole_number(1, 1024), help="on the CPU (default: one for each core)")
@@ -107,20 +102,12 @@ def _choose_output(options: argparse.Namespace) -> tuple[Path | None, str]:
     return file, audio_format
 
 
-def _has_cuda() -> bool:
-    try:
-        _core.open_device("cuda")
-    except DeviceError:
-        return False
-    return True
-
-
 def _open_voice(options: argparse.Namespace) -> Voice:
     return Voice(
         options.voice,
         speaker=options.speaker,
         language=options.language,
-        device=options.device or best_device(_has_cuda()),
+        device=options.device or best_device_without_torch(),
         threads=options.threads,
         allow_tf32=options.tf32,
     )

@@ -14,6 +14,7 @@ from headrace.bench.speech.prose import PASSAGE, SENTENCES, WARM_UP
 from headrace.bench.speech.quality import word_errors
 from headrace.bench.speech.sides import OnnxRuntimeVoice
 from headrace.voice import DEFAULT_VOICE, download
+from helpers import open_vulkan
 
 KOKORO = os.environ.get("HEADRACE_KOKORO_VOICE", "af_heart")
 FEW = (SENTENCES[1], SENTENCES[3], SENTENCES[5])
@@ -34,6 +35,14 @@ def test_piper_without_noise_gives_the_samples_of_onnxruntime(name, device):
     theirs = OnnxRuntimeVoice(name).speak(text, noise=0)
     assert ours.shape == theirs.shape
     assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
+
+
+def test_piper_on_vulkan_gives_the_samples_of_the_cpu():
+    open_vulkan()
+    voices = [Voice(downloaded(DEFAULT_VOICE), device=device) for device in ("vulkan", "cpu")]
+    ours, expected = (voice.speak("Yes.", noise=0) for voice in voices)
+    assert voices[0].device.startswith("vulkan")
+    assert np.linalg.norm(ours - expected) < 1e-4 * np.linalg.norm(expected)
 
 
 def test_a_seed_decides_the_samples_whole_or_streamed(device):

@@ -30,7 +30,6 @@ struct Problem {
   Matrix a, b, addend, result;
   int depth;
   unsigned column_blocks;
-  unsigned rows_at_once;  // Of the blocks that run together. Each prefetches for the one that will take its place.
   const float* scale;
 };
 
@@ -169,7 +168,6 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kRuns ? kBlocksPerSm : 1) p
   const int b_run = group / 2 + group % 2 * 4;
 
   prefetch<kRuns>(problem.addend, row_of(member), first_column + member % 2 * 32);
-  prefetch<kRuns>(problem.addend, row_of(member) + problem.rows_at_once, first_column + member % 2 * 32);
   prefetch<kRuns>(problem.a, row_of(member), member % 2 * kStepDepth);
   kAlongDepth ? prefetch<kRuns>(problem.b, first_column + b_run * kRunColumns + 2 * member, 0)
               : prefetch<kRuns>(problem.b, threadIdx.x / 4, first_column + member * 16);
@@ -237,19 +235,15 @@ bool has_kernel(const MatMul& /*op*/, OperandTypes operands) {
   return a.shape[3] % kRunColumns == 0 && operands[MatMul::kB]->shape[3] % kRunColumns == 0;
 }
 
-std::unique_ptr<Kernel> prepare_product_sum(const KernelSpec& spec, const DeviceInfo& device) {
+std::unique_ptr<Kernel> prepare_product_sum(const KernelSpec& spec) {
   const Layout& b = spec.operands[ProductSum::kB].value();
   const bool along_depth = b.strides[2] == 1;
-  const auto column_blocks = static_cast<unsigned>(ceil_div(b.shape[3], kWarpColumns));
-  const auto row_blocks_at_once =
-      static_cast<unsigned>(ceil_div(int64_t{device.sm_count} * kBlocksPerSm, column_blocks));
   const Problem problem{.a = matrix_of(spec.operands[ProductSum::kA].value(), 3, kRunDepth),
                         .b = along_depth ? matrix_of(b, 2, kRunDepth) : matrix_of(b, 3, kRunColumns),
                         .addend = matrix_of(spec.operands[ProductSum::kAddend].value(), 3, kRunColumns),
                         .result = matrix_of(spec.result, 3, kRunColumns),
                         .depth = static_cast<int>(b.shape[2]),
-                        .column_blocks = column_blocks,
-                        .rows_at_once = row_blocks_at_once * kWarps * kWarpRows};
+                        .column_blocks = static_cast<unsigned>(ceil_div(b.shape[3], kWarpColumns))};
   const auto blocks = static_cast<unsigned>(problem.column_blocks * ceil_div(spec.result.shape[2], kWarps * kWarpRows));
   const bool has_runs = problem.a.has_runs && problem.b.has_runs && problem.addend.has_runs && problem.result.has_runs;
   const auto kernel = dispatch_half(b.dtype, [&]<class T>(T) {

@@ -3,7 +3,6 @@
 
 #include <memory>
 
-#include "backends/cuda/device.h"
 #include "runtime/backend.h"
 
 namespace headrace::cuda {
@@ -11,6 +10,6 @@ namespace headrace::cuda {
 // For 16-bit floats, and a depth so small that memory sets the pace. Of a plain MatMul, it says that a row-major b is
 // read as it lies, and that an addend with no scale may follow.
 bool has_kernel(const MatMul& op, OperandTypes operands);
-std::unique_ptr<Kernel> prepare_product_sum(const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare_product_sum(const KernelSpec& spec);
 
 }  // namespace headrace::cuda

@@ -84,8 +84,7 @@ std::unique_ptr<Kernel> prepare(const GroupedLinear& op, const KernelSpec& spec,
 
 std::unique_ptr<Kernel> prepare(const MatMul& op, const KernelSpec& spec, const DeviceInfo& device) {
   const std::optional<Source> addend = source_at(spec, ProductSum::kAddend);
-  if (addend && (spec.operands[ProductSum::kScale] || !addend->layout.has_rows()))
-    return prepare_product_sum(spec, device);
+  if (addend && (spec.operands[ProductSum::kScale] || !addend->layout.has_rows())) return prepare_product_sum(spec);
   Layout weight = spec.operands[MatMul::kB].value();
   std::swap(weight.shape[2], weight.shape[3]);
   std::swap(weight.strides[2], weight.strides[3]);

@@ -94,7 +94,8 @@ install_python_packages() {
   mapfile -t build_needs < <("$venv/bin/python" -c '
 import sys, tomllib
 print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <"$root/pyproject.toml")
-  pip_install 'pip>=23.1' 'cmake>=3.25' ninja "${build_needs[@]}"
+  # DeepSpeed, which the tests use, has no wheel, and older setuptools cannot make one.
+  pip_install 'pip>=23.1' 'setuptools>=70.1' 'cmake>=3.25' ninja "${build_needs[@]}"
   # No CMake here: build_native makes the extension, in the tree that the C++ tests share.
   pip_install --no-build-isolation --config-settings wheel.cmake=false --editable "$root[$1]"
   # The tests use only its model, which needs none of its text front end's many packages.

@@ -267,14 +267,14 @@ constexpr GradientVariant mma_key_pass() {
 template <SixteenBitFloat T>
 GradientVariants mma_gradient_variants() {
   static constexpr GradientVariant kQueryPass[] = {
-      mma_query_pass<MmaGradientTiling<T, 40, 48, 2, 4, true>>(),
-      mma_query_pass<MmaGradientTiling<T, 64, 32, 2, 4, true>>(),
+      mma_query_pass<MmaGradientTiling<T, 40, 64, 2, 4, true>>(),
+      mma_query_pass<MmaGradientTiling<T, 64, 48, 2, 4, false>>(),
       mma_query_pass<MmaGradientTiling<T, 80, 64, 1, 4, true>>(),
       mma_query_pass<MmaGradientTiling<T, 128, 48, 1, 4, true>>(),
       mma_query_pass<MmaGradientTiling<T, 160, 32, 1, 4, true>>(),
   };
   static constexpr GradientVariant kKeyPass[] = {
-      mma_key_pass<MmaGradientTiling<T, 40, 32, 2, 4, true>>(),
+      mma_key_pass<MmaGradientTiling<T, 40, 48, 2, 4, true>>(),
       mma_key_pass<MmaGradientTiling<T, 64, 32, 2, 4, false>>(),
       mma_key_pass<MmaGradientTiling<T, 80, 64, 1, 4, true>>(),
       mma_key_pass<MmaGradientTiling<T, 128, 32, 1, 4, true>>(),

@@ -90,8 +90,12 @@ class CudaProductTest : public OpTest {
 HEADRACE_TEST_ON(CudaProductTest, {"cuda"}, {kComputeFloats.begin(), kComputeFloats.end()});
 
 TEST_P(CudaProductTest, Sm80Kernel) {
-  EXPECT_EQ(check_on(2, false, kPlain, linear(300, 200, 264, true)), "linear_mma");
-  EXPECT_EQ(check_on(2, false, kGeglu, linear(300, 72, 400)), "linear_mma");
+  const std::string unit = dtype() == DType::kFloat32 ? "linear_mma" : "linear_mma_matrices";
+  EXPECT_EQ(check_on(2, false, kPlain, linear(300, 200, 264, true)), unit);
+  EXPECT_EQ(check_on(2, false, kGeglu, linear(300, 72, 400)), unit);
+  // Fewer steps than stages, so that a block loads for several tiles at once.
+  EXPECT_EQ(check_on(1, false, GroupedLinear{.allow_tf32 = true}, {{300, 24}, {136, 24}, {136}, {72, 24}, {}}),
+            "grouped_" + unit);
   EXPECT_EQ(check_on(108, false, kGeglu, linear(70, 4104, 80)), "linear_mma_split");
   EXPECT_EQ(check_on(2, false, kSame, conv({2, 13, 11, 24}, 136)), "conv2d_mma");
   EXPECT_EQ(check_on(108, false, kSame, conv({2, 5, 6, 328}, 72)), "conv2d_mma_split");

@@ -79,10 +79,11 @@ class PatchLoader {
     const Part& part = product.parts[0];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      // In the order that tile.cuh explains. Columns past the edge repeat the last one, and are never stored.
+      // In the order that tile.cuh explains.
       const int64_t column = patch.first_column + band * kBandColumns + row % 8 / 2 * 8 + row / 8 * 2 + row % 2;
-      weights_[band] = static_cast<const T*>(part.weight) + min(column, part.columns - 1) * part.weight_stride +
+      weights_[band] = static_cast<const T*>(part.weight) + column * part.weight_stride +
                        swizzled_vector(row, vector) * kVectorLanes<T>;
+      bands_ += column < part.columns ? 1 : 0;
     }
   }
 
@@ -103,7 +104,8 @@ class PatchLoader {
 #pragma unroll
     for (int i = 0; i < kTaps * kBands; ++i) {
       copy_async(to_ + tap_x * kStepBytes + i * kThreads * kVectorBytes,
-                 weights_[i % kBands] + ((i / kBands * kTaps + tap_x) * channels + channel), channel < channels_);
+                 weights_[i % kBands] + ((i / kBands * kTaps + tap_x) * channels + channel),
+                 channel < channels_ && i % kBands < bands_);
     }
     commit_copies();
   }
@@ -111,6 +113,7 @@ class PatchLoader {
  private:
   uint32_t to_;
   int channels_;
+  int bands_ = 0;  // In which this thread's column exists.
   const T* x_;
   const T* weights_[kBands];
   int offsets_[kHaloCopies];  // Negative outside the image.

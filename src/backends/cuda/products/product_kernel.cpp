@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "backends/cuda/products/matrices.h"
 #include "backends/cuda/products/pack.h"
 #include "backends/cuda/products/patches.h"
 
@@ -38,6 +39,7 @@ ProductKernel::ProductKernel(ProductSpec spec, const DeviceInfo& device)
     if (takes_patches_) schedule_ = {.estimate_ns = *ns};
   }
   apply_schedule(schedule_, product_);
+  takes_matrices_ = !schedule_.is_sm90() && suits_matrices(product_);
   if (schedule_.has_partials) reserve(use_partials(product_));
 
   if (!spec_.x.has_vector_rows()) {
@@ -48,9 +50,10 @@ ProductKernel::ProductKernel(ProductSpec spec, const DeviceInfo& device)
   }
   for (size_t part = 0; part < spec_.parts.size(); ++part) place_weight(part);
   const auto mark = [](bool holds, std::string_view text) { return holds ? text : ""; };
-  name_ = fmt::format("{}{}{}_{}{}{}", spec_.op_name, mark(spec_.upsample, "_folded"),
+  name_ = fmt::format("{}{}{}_{}{}{}{}", spec_.op_name, mark(spec_.upsample, "_folded"),
                       mark(product_.turned_weights, "_turned"), unit_name(product_, schedule_),
-                      mark(takes_patches_, "_patches"), mark(schedule_.splits > 1, "_split"));
+                      mark(takes_patches_, "_patches"), mark(takes_matrices_, "_matrices"),
+                      mark(schedule_.splits > 1, "_split"));
 }
 
 bool ProductKernel::packs_weight(size_t part) const {
@@ -114,6 +117,8 @@ void ProductKernel::launch(const Launch& launch) const {
     launch_multiply_sm90(product, schedule_.shape, schedule_.paired, sm_count_, stream);
   } else if (takes_patches_) {
     launch_multiply_patches(product, stream);
+  } else if (takes_matrices_) {
+    launch_multiply_matrices(product, sm_count_, stream);
   } else {
     launch_multiply_sm80(product, stream);
   }

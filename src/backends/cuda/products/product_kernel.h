@@ -28,7 +28,7 @@ class ProductKernel final : public Kernel {
   ProductSpec spec_;
   Product product_;
   Schedule schedule_;
-  bool takes_patches_ = false;  // In place of the schedule's tiles.
+  bool takes_patches_ = false, takes_matrices_ = false;  // In place of launch_multiply_sm80.
   int sm_count_;
   std::string name_;
   int64_t scratch_bytes_ = 0;

@@ -65,8 +65,8 @@ class StreamPlanner {
     StreamedPlan best = fit(room_bytes, 0);
     if (best.device_bytes > room_bytes) return smallest(std::move(best));
     if (best.plan.fetches.empty()) return best;
-    for (const int64_t extra_blocks : {1, 2, 4}) {
-      StreamedPlan other = fit(room_bytes, extra_blocks * largest_bytes_);
+    for (const int64_t extra_half_blocks : {2, 3, 4, 8}) {
+      StreamedPlan other = fit(room_bytes, extra_half_blocks * largest_bytes_ / 2);
       if (other.device_bytes <= room_bytes &&
           estimate_seconds(other.plan, start_times_) < estimate_seconds(best.plan, start_times_)) {
         best = std::move(other);

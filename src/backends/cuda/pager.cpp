@@ -178,7 +178,7 @@ class CudaPager final : public Pager {
   }
 
   // 37 MiB have been seen on a card that many processes shared.
-  int64_t withheld_bytes() const override { return int64_t{56} << 20; }
+  int64_t withheld_bytes() const override { return int64_t{46} << 20; }
 
   std::unique_ptr<Pages> allocate(int64_t bytes, Place place) override {
     const Context::Scope scope(context_);

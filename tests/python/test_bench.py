@@ -117,7 +117,7 @@ def test_a_fallback_or_a_plain_run_is_not_timed():
 def test_each_row_measures_what_its_targets_read(row, device):
     if row.experiments[0].func is streaming.streamed_step and (device == "cpu" or "PYTEST_XDIST_WORKER" in os.environ):
         pytest.skip("weights are streamed only to a GPU, which the experiment fills")
-    if device == "cuda" and "PYTEST_XDIST_WORKER" in os.environ and row.name.endswith("capped"):
+    if device == "cuda" and "PYTEST_XDIST_WORKER" in os.environ and row.name.endswith(("capped", "flat")):
         pytest.skip("the experiment fills the card")
     # Only a GPU has a graphed side.
     measured = {"graphed_ms": 1.0} if device == "cpu" else {}
@@ -143,7 +143,7 @@ def test_targets_point_the_right_way(headrace_cost, met):
     measured = defaultdict(lambda: 100.0)
     measured |= dict.fromkeys(["headrace_ms", "headrace_mib", "headrace_second_mib"], headrace_cost)
     measured |= {"headrace_s": headrace_cost / 20, "headrace_first_mib": 30.0, "seam": headrace_cost / 20}
-    measured |= {"capped_s": headrace_cost, "growth_mib": headrace_cost - 30}
+    measured |= {"capped_s": headrace_cost, "growth_mib": headrace_cost - 30, "own_growth_mib": headrace_cost - 30}
     assert {target.is_met(target.value(measured)) for row in rows.ROWS for target in row.targets} == {met}
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import headrace
 from headrace import Error, embedded
-from headrace.bench.card import accelerated_within, used_mib
+from headrace.bench.card import MIB, accelerated_within, used_mib
 from headrace.bench.experiments import Measurements
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.workloads import SDXL, VAE, Size, Workload
@@ -98,7 +98,7 @@ def capped_sweep(
 
     with accelerated_within(partial(workload.build, device), check, budget_bytes, device) as (pipe, held_mib):
         _paint(pipe, _WARM_UP_SIZE, _WARM_UP_STEPS)
-        capped, card_mib, host_mib = [], [], []
+        capped, card_mib, own_mib, host_mib = [], [], [], []
         for turn in range(rounds):
             for size in sizes:
                 if turn == 0:
@@ -106,6 +106,7 @@ def capped_sweep(
                 else:
                     _paint(pipe, size, steps=1)
                 card_mib.append(held_mib())
+                own_mib.append(card_mib[-1] - torch.cuda.memory_reserved() / MIB)
                 host_mib.append(used_mib(_HOST))
     difference = max(relative_error(ours, theirs) for (ours, _), (theirs, _) in zip(capped, uncapped, strict=True))
     if not (difference <= _LARGEST_DIFFERENCE and all(picture.isfinite().all() for picture, _ in capped)):
@@ -119,5 +120,6 @@ def capped_sweep(
         "pictures": len(card_mib),
         "headrace_mib": max(card_mib),
         "growth_mib": max(card_mib) - max(card_mib[:settled]),
+        "own_growth_mib": max(own_mib) - max(own_mib[:settled]),
         "host_growth_mib": max(host_mib) - max(host_mib[:settled]),
     }

@@ -81,7 +81,7 @@ def _streamed(name: str, workload: Workload, size: Size, budget_gib: int) -> Row
     return Row(
         name,
         "cuda",
-        (partial(streamed_step, workload, size, budget_gib * 2**30, 5),),
+        (partial(streamed_step, workload, size, budget_gib * 2**30, 9),),
         (
             Target(
                 f"step in {budget_gib} GiB, against the uncapped step or the link",
@@ -203,7 +203,7 @@ ROWS = (
     Row(
         "sdxl-pipeline-capped",
         "cuda",
-        (partial(capped_sweep, SDXL_PIPELINE, _SWEEP, 8 << 30, 30, 10),),
+        (partial(capped_sweep, SDXL_PIPELINE, _SWEEP, 8 << 30, 30, 1),),
         (
             Target(
                 "16 sizes in 8 GiB, against uncapped",
@@ -213,6 +213,13 @@ ROWS = (
                 1.1,
                 "uncapped {uncapped_s:.1f}, Headrace capped {capped_s:.1f} s",
             ),
+        ),
+    ),
+    Row(
+        "sdxl-pipeline-flat",
+        "cuda",
+        (partial(capped_sweep, SDXL_PIPELINE, _SWEEP, 8 << 30, 2, 10),),
+        (
             Target(
                 "growth after the second round",
                 lambda m: m["growth_mib"],
@@ -220,6 +227,14 @@ ROWS = (
                 "at most",
                 0,
                 "Headrace {headrace_mib:.0f} MiB over {pictures:.0f} pictures; host growth {host_growth_mib:.0f} MiB",
+            ),
+            Target(
+                "the same, outside PyTorch's allocator",
+                lambda m: m["own_growth_mib"],
+                " MiB",
+                "at most",
+                0,
+                "Headrace's weights, working memory and CUDA graphs",
             ),
         ),
     ),

@@ -37,15 +37,16 @@ class PointwiseTile {
     x_ = static_cast<const T*>(problem.x) + pixel * problem.x_strides.x + job.first_in + channel;
   }
 
-  __device__ __forceinline__ void load_next(uint32_t stage) {
+  __device__ __forceinline__ void load_next(uint32_t stage, bool wanted) {
     uint32_t to = stage + panel_offset(threadIdx.x / kPanelVectors, threadIdx.x % kPanelVectors);
 #pragma unroll
     for (int pixel = 0; pixel < kStepPixels; pixel += kPixelsAtOnce) {
+      const bool inside = wanted & (pixels_left_ > 0);
 #pragma unroll
       for (int panel = 0; panel < 2; ++panel) {
         const int channel = panel * kPanelChannels;
-        copy_async(to + panel * kPanelBytes, dy_ + channel, pixels_left_ > 0 && channel < outs_left_);
-        copy_async(to + (2 + panel) * kPanelBytes, x_ + channel, pixels_left_ > 0 && channel < ins_left_);
+        copy_async(to + panel * kPanelBytes, dy_ + channel, inside & (channel < outs_left_));
+        copy_async(to + (2 + panel) * kPanelBytes, x_ + channel, inside & (channel < ins_left_));
       }
       to += kPixelsAtOnce * kPanelRowBytes;
       pixels_left_ -= kPixelsAtOnce;
@@ -54,7 +55,8 @@ class PointwiseTile {
     }
   }
 
-  __device__ __forceinline__ void multiply(uint32_t stage) {
+  template <class Work>
+  __device__ __forceinline__ void multiply(uint32_t stage, Work meanwhile) {
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int pixel = 0; pixel < kStepPixels; pixel += kMmaPixels) {
@@ -73,6 +75,7 @@ class PointwiseTile {
           mma_16x8x16<T>(sums_[i][j], outs[i], ins[j / 2][j % 2 * 2], ins[j / 2][j % 2 * 2 + 1]);
         }
       }
+      if (pixel == 0) meanwhile();
     }
   }
 
@@ -118,7 +121,7 @@ class WindowTile {
     x_width_ = in < problem.ins ? problem.width.input : 0;
   }
 
-  __device__ __forceinline__ void load_next(uint32_t stage) {
+  __device__ __forceinline__ void load_next(uint32_t stage, bool wanted) {
     const int first_pixel = threadIdx.x / kPanelVectors;
     const int dy_x = at_.x + first_pixel % kPatchSide, dy_y = at_.y + first_pixel / kPatchSide;
     const T* dy = dy_ + problem_.dy_strides.offset({at_.image, dy_y, dy_x});
@@ -126,7 +129,7 @@ class WindowTile {
     for (int line = 0; line < kPatchSide; line += kPixelsAtOnce / kPatchSide) {
       copy_async(stage + line * kPatchSide * kPanelRowBytes + panel_offset(first_pixel, threadIdx.x % kPanelVectors),
                  dy + line * problem_.dy_strides.y,
-                 dy_x < dy_width_ && dy_y + line < static_cast<int>(problem_.height.output));
+                 wanted & (dy_x < dy_width_) & (dy_y + line < static_cast<int>(problem_.height.output)));
     }
 
     // Threads take whole lines of the halo at a time, so that each keeps to one column.
@@ -138,43 +141,47 @@ class WindowTile {
     const uint32_t to = stage + kPanelBytes + threadIdx.x % kPlanes * kPlaneBytes + pixel * kVectorBytes;
 #pragma unroll
     for (int line = 0; line < kHaloSide; line += kLinesAtOnce) {
-      if (pixel >= min(kLinesAtOnce, kHaloSide - line) * kHaloSide) break;
-      copy_async(to + line * kHaloSide * kVectorBytes, x + line * problem_.x_strides.y,
-                 static_cast<unsigned>(x_x) < x_width_ &&
-                     static_cast<unsigned>(x_y + line) < static_cast<unsigned>(problem_.height.input));
+      const bool inside = wanted & (static_cast<unsigned>(x_x) < x_width_) &
+                          (static_cast<unsigned>(x_y + line) < static_cast<unsigned>(problem_.height.input));
+      if (pixel < min(kLinesAtOnce, kHaloSide - line) * kHaloSide) {
+        copy_async(to + line * kHaloSide * kVectorBytes, x + line * problem_.x_strides.y, inside);
+      }
     }
     at_.advance(problem_);
   }
 
-  // An mma takes two lines of the patch, whose windows cover kLines lines of the halo.
-  __device__ __forceinline__ void multiply(uint32_t stage) {
-    constexpr int kLines = kStride + kWindowSide;
-    constexpr int kLoads = ceil_div(kLines, 4);
+  // An mma takes a line from each half of the patch. Its taps then want pairs of the halo's lines that the next lines'
+  // taps want too, and in the same registers.
+  template <class Work>
+  __device__ __forceinline__ void multiply(uint32_t stage, Work meanwhile) {
+    constexpr int kHalf = kPatchSide / 2;
+    constexpr int kLineBytes = kPatchSide * kPanelRowBytes;
+    constexpr int kPairs = (kHalf - 1) * kStride + kWindowSide;
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t plane = stage + kPanelBytes + threadIdx.x / kWarpSize * kPlaneBytes;
+    uint32_t ins[kWindowSide][ceil_div(kPairs, 2)][4];
 #pragma unroll
-    for (int line = 0; line < kPatchSide; line += 2) {
+    for (int line = 0; line < kHalf; ++line) {
       uint32_t outs[kBlocks][4];
 #pragma unroll
-      for (int i = 0; i < kBlocks; ++i)
-        load_channels_by_pixels(outs[i], stage + line * kPatchSide * kPanelRowBytes, 2 * i);
+      for (int i = 0; i < kBlocks; ++i) {
+        load_channels_by_pixels(outs[i], stage + (line + lane / 16 * (kHalf - 1)) * kLineBytes, 2 * i);
+      }
 #pragma unroll
-      for (int tap_x = 0; tap_x < kWindowSide; ++tap_x) {
-        uint32_t ins[kLoads][4];
-#pragma unroll
-        for (int i = 0; i < kLoads; ++i) {
-          const int y = line * kStride + min(4 * i + lane / 8, kLines - 1);
-          load_matrices_transposed(ins[i], plane + (y * kHaloSide + lane % 8 * kStride + tap_x) * kVectorBytes);
+      for (int tap = 0; tap < kWindowTaps; ++tap) {
+        const int tap_y = tap / kWindowSide, tap_x = tap % kWindowSide;
+        const int pair = line * kStride + tap_y;
+        uint32_t(&two_pairs)[4] = ins[tap_x][pair / 2];
+        if (pair % 2 == 0 && (line == 0 || tap_y >= kWindowSide - kStride)) {
+          const int y = min(pair + lane / 16, kPairs - 1) + lane / 8 % 2 * kHalf * kStride;
+          load_matrices_transposed(two_pairs, plane + (y * kHaloSide + lane % 8 * kStride + tap_x) * kVectorBytes);
         }
 #pragma unroll
-        for (int tap_y = 0; tap_y < kWindowSide; ++tap_y) {
-          const int below = tap_y + kStride;
-#pragma unroll
-          for (int i = 0; i < kBlocks; ++i) {
-            mma_16x8x16<T>(sums_[i][tap_y * kWindowSide + tap_x], outs[i], ins[0][tap_y], ins[below / 4][below % 4]);
-          }
+        for (int i = 0; i < kBlocks; ++i) {
+          mma_16x8x16<T>(sums_[i][tap], outs[i], two_pairs[pair % 2 * 2], two_pairs[pair % 2 * 2 + 1]);
         }
       }
+      if (line == 0) meanwhile();
     }
   }
 
@@ -201,7 +208,7 @@ __global__ void __launch_bounds__(kThreads, 2) weight_gradient_sm80(const __grid
   Tile tile(problem, job);
   const auto stage_of = [&](unsigned step) { return shared_address(stages) + step % kStages * Tile::kStageBytes; };
   const auto load = [&](int step) {
-    if (step < job.steps) tile.load_next(stage_of(step));
+    tile.load_next(stage_of(step), step < job.steps);
     commit_copies();
   };
   begin_kernel();
@@ -211,9 +218,10 @@ __global__ void __launch_bounds__(kThreads, 2) weight_gradient_sm80(const __grid
   for (int step = 0; step < job.steps; ++step) {
     wait_for_copies<kStages - 2>();
     __syncthreads();
-    load(step + kStages - 1);
-    tile.multiply(stage_of(step));
+    // With no branch around the loads, their addresses are worked out beside the first products.
+    tile.multiply(stage_of(step), [&] { load(step + kStages - 1); });
   }
+  wait_for_copies<0>();
   __syncthreads();
   tile.store({problem, job, stages + threadIdx.x / kWarpSize * Tile::Writer::kBytes});
 }

@@ -1,6 +1,7 @@
 """Runs the calls of one accelerated model: replayed where that is safe, else traced, else plain."""
 
 import contextlib
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -101,8 +102,10 @@ class Runner:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
-        guess = self._shelf.guess(call)
-        state = fingerprint.snapshot_model(self._model)
+        snapshot = functools.cache(lambda: fingerprint.snapshot_model(self._model))
+        start = functools.partial(self._shelf.guess, call)
+        guess = programs.copies.guess(start, snapshot) if programs.copies else start()
+        state = snapshot()
         if guess is not None and not guess.holds_for(state, call):
             guess = None
         if guess is not None and guess.started is None:

@@ -71,7 +71,7 @@ class Shelf:
 
     def remember_weights(self, state: Snapshot, device: torch.device) -> None:
         last = self._last_weights
-        if device.type != "cuda" or 0 in state.addresses:
+        if device.type == "cpu" or 0 in state.addresses:
             self._last_weights = None
         elif last is None or not last.matches(state) or last.hold() is None:
             self._last_weights = _LastWeights(state)

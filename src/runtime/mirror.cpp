@@ -145,6 +145,7 @@ std::vector<Mirror::Weight*> Mirror::weights_of(const Graph& graph, Addresses in
 }
 
 int64_t Mirror::missing_bytes(const Graph& graph, Addresses inputs) {
+  if (std::ranges::all_of(weights_, [](const auto& entry) { return entry.second.block != nullptr; })) return 0;
   std::set<const Weight*> missing;
   int64_t bytes = 0;
   for (const Weight* weight : weights_of(graph, inputs)) {

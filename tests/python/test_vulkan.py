@@ -14,7 +14,8 @@ from torch import nn
 import headrace
 import tiny_models
 import tiny_wan
-from headrace import _core, devices
+from headrace import _core, devices, plans
+from headrace.capture import fingerprint
 from headrace.cli.choice import best_device
 from headrace.measure import relative_error
 from headrace.plugin import Engine
@@ -33,6 +34,10 @@ def vulkan():
 
 def stack(layers=2):
     return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers))).eval()
+
+
+def noting(events, name, function):
+    return lambda *arguments: events.append(name) or function(*arguments)
 
 
 def run_python(code, **environment):
@@ -98,6 +103,29 @@ def test_changed_weights_take_effect(change):
     assert relative_error(before, plain(x)) > 1e-4
     assert_close(model(x), plain(x))
     assert_native(model)
+
+
+def test_the_model_is_checked_after_the_work_is_queued(monkeypatch):
+    plain, model = twins(stack(), device="vulkan")
+    x = torch.randn(2, WIDTH)
+    model(x)
+    events = []
+    for owner, name in ((plans.Plan, "launch"), (fingerprint, "snapshot_model")):
+        monkeypatch.setattr(owner, name, noting(events, name, getattr(owner, name)))
+    assert_close(model(x), plain(x))
+    assert events == ["launch", "snapshot_model"]
+
+
+def test_a_new_parameter_on_the_same_memory_is_followed():
+    plain, model = twins(stack(), device="vulkan")
+    x = torch.randn(2, WIDTH)
+    model(x)
+    for it in (plain, model):
+        it[0].weight = nn.Parameter(it[0].weight.data)
+    for _ in range(3):
+        for it in (plain, model):
+            it[0].weight[7, 5].add_(10)
+        assert_close(model(x), plain(x))
 
 
 def test_refresh_covers_an_edit_that_samples_miss():
@@ -252,7 +280,7 @@ def test_a_model_on_a_foreign_gpu_selects_vulkan_and_is_held_there_once(monkeypa
     """NVIDIA's card stands in for AMD's, since ROCm's PyTorch has the same interface."""
     plain, x = stack(64).cuda(), torch.randn(2, WIDTH, device="cuda")
     expected = plain(x)
-    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(devices, "is_foreign", lambda device: device.type == "cuda")
     monkeypatch.setattr(adapters, "AMD", 0x10DE)
     without_model = torch.cuda.memory_allocated()
     model = headrace.accelerate(copy.deepcopy(plain))

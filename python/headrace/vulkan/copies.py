@@ -5,7 +5,8 @@ import functools
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 
@@ -16,12 +17,17 @@ from headrace.vulkan import foreign
 # As in runtime/budget.cpp: blocks that cannot move leave this part of the room to working memory.
 _ARENA_PART = 1 / 4
 
+_Guess = TypeVar("_Guess")
 _all: weakref.WeakSet["Copies"] = weakref.WeakSet()
 
 
 def _span_bytes(tensor: torch.Tensor) -> int:
     last = sum((size - 1) * stride for size, stride in zip(tensor.size(), tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
+
+
+def _identity(state: _core.Snapshot) -> object:
+    return state.digest, state.addresses, list(map(id, state.tensors))
 
 
 def _note_freed(owner: "weakref.ref[Copies]", address: int, _storage: object) -> None:
@@ -45,12 +51,33 @@ class Copies:
         self._freed: list[int] = []
         self._tensors: list[tuple[int, weakref.ref[torch.Tensor]]] = []
         self._versions: list[int | None] = []
+        self._check_model: Callable[[], bool] | None = None
         _all.add(self)
+
+    def guess(self, start: Callable[[], _Guess | None], snapshot: Callable[[], _core.Snapshot]) -> _Guess | None:
+        """A run here returns only with its results, so the model's snapshot is taken while `start` waits for them."""
+        with self.in_use():
+            if self._followed is None:
+                return None
+            self._check_model = is_followed = functools.cache(lambda: _identity(snapshot()) == self._followed)
+            try:
+                guess = start()
+            finally:
+                self._check_model = None
+            return guess if guess is not None and is_followed() else None
+
+    def renew_changed(self) -> bool:
+        """While the device works. True if it is working on a stale copy."""
+        if self._check_model:
+            self._check_model()
+        self._notice_writes()
+        return self.mirror.renew_changed()
 
     def follow(self, state: _core.Snapshot) -> bool:
         """Before a call, takes account of tensors that were replaced. If it moves any, it returns True."""
-        identity = (state.digest, state.addresses, list(map(id, state.tensors)))
+        identity = _identity(state)
         with self.in_use():
+            self._notice_writes()
             if identity == self._followed:
                 return False
             self._has_moved_weights = self.home.type != "cpu"
@@ -106,7 +133,6 @@ class Copies:
             try:
                 self._last_use = time.monotonic()
                 self._forget_freed()
-                self._notice_writes()
                 yield
             finally:
                 self._is_busy = was_busy

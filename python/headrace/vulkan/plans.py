@@ -54,14 +54,13 @@ class MirroredPlan:
                     raise TorchOutOfMemoryError(*error.args) from None
 
     def _run(self, inputs: Sequence[int], numbers: Sequence[float]) -> None:
-        """The weights are sampled while the device works. If one has changed unseen, the work is done again."""
-        mirror = self._copies.mirror
-        arguments = (*mirror.bring(self._graph, inputs), numbers, self._copies.device_bytes())
+        """The weights are checked while the device works. If one has changed unseen, the work is done again."""
+        arguments = (*self._copies.mirror.bring(self._graph, inputs), numbers, self._copies.device_bytes())
         try:
             self._plan.launch(*arguments)
-            is_stale = mirror.renew_changed()
+            is_stale = self._copies.renew_changed()
         except OutOfRangeError:
-            if not (is_stale := mirror.renew_changed()):
+            if not (is_stale := self._copies.renew_changed()):
                 raise
         if is_stale:
             self._plan.launch(*arguments)

@@ -162,6 +162,8 @@ void examine(const Api& api, Adapter& adapter) {
   api.GetPhysicalDeviceFeatures2(adapter.handle, &features.all);
   adapter.traits.has_float64 = features.all.features.shaderFloat64;
   if (matrix.cooperative_matrix && features.v12.vulkanMemoryModel && has_shader("product_matrix")) {
+    // Lavapipe takes many minutes to compile a larger part.
+    if (adapter.is_software()) adapter.traits.accumulators = 32;
     adapter.traits.matrix = choose_matrix(api, adapter.handle, bfloat16.type && bfloat16.cooperative_matrix);
   }
 

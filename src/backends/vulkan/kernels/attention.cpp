@@ -2,8 +2,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 
 #include "backends/vulkan/kernels/kernels.h"
 #include "backends/vulkan/kernels/product.h"
@@ -26,25 +24,15 @@ struct MatrixTile {
 };
 
 // The first that fits.
-std::optional<MatrixTile> choose_matrix_tile(int64_t size, int64_t queries, int64_t heads, const Traits& traits) {
-  if (const char* text = getenv("VK_ATTENTION")) {
-    MatrixTile forced{};
-    sscanf(text, "%ld,%ld,%ld", &forced.subgroups, &forced.rows, &forced.keys);
-    if (((getenv("VK_VARIANT") && atoi(getenv("VK_VARIANT")) & 4 ? 4 : 2) * forced.keys * (size / 8 + 1) +
-         forced.subgroups * forced.own_vectors(*traits.matrix)) *
-            16 <=
-        traits.shared_bytes)
-      return forced;
-    throw InternalError("no fit");
-  }
-  for (const MatrixTile tile : {MatrixTile{4, 16, 32}, {4, 16, 16}, {8, 8, 16}}) {
+std::optional<MatrixTile> choose_matrix_tile(int64_t size, const Traits& traits) {
+  for (const MatrixTile tile : {MatrixTile{4, 32, 32}, {4, 16, 32}, {4, 16, 16}, {8, 8, 16}}) {
     const int64_t vectors = 2 * tile.keys * (size / 8 + 1) + tile.subgroups * tile.own_vectors(*traits.matrix);
     const bool is_last = tile.rows == traits.matrix->rows && tile.keys == 16;
     const bool has_registers = tile.rows * (size + tile.keys) <= int64_t{traits.accumulators} * traits.lanes;
-    const bool fills_device =
-        tile.rows <= 16 || heads * ceil_div(queries, tile.subgroups * tile.rows) >= 2 * traits.units;
+    // With a wider head, 32 rows take so many registers that too few workgroups run at once.
+    const bool is_worth_its_rows = tile.rows <= 16 || size <= 48;
     if (tile.rows >= traits.matrix->rows && vectors * kVectorBytes <= traits.shared_bytes &&
-        tile.subgroups * traits.lanes <= traits.most_threads && ((has_registers && fills_device) || is_last)) {
+        tile.subgroups * traits.lanes <= traits.most_threads && ((has_registers && is_worth_its_rows) || is_last)) {
       return tile;
     }
   }
@@ -78,9 +66,8 @@ void add_flash(const Attention& op, const KernelSpec& spec, const std::optional<
   if (tile) {
     const MatrixShape& matrix = *recipe.traits.matrix;
     constants.add(std::array{round_up(size, 16), tile->rows, tile->keys, tile->own_vectors(matrix)});
-    constants.add(std::array<int, 6>{});  // Up to the constants of matrices.glsl.
-    constants.add(std::array{matrix.rows, matrix.columns, matrix.depth, 0,
-                             getenv("VK_VARIANT") ? atoi(getenv("VK_VARIANT")) : 0});
+    constants.add(std::array<int, 5>{});  // Up to the constants of matrices.glsl.
+    constants.add(std::array{matrix.rows, matrix.columns, matrix.depth});
     recipe.name += fmt::format("_matrix_{}x{}", tile->subgroups * tile->rows, tile->keys);
   } else {
     constants.add(ceil_div(size, 32 * slices));
@@ -151,7 +138,7 @@ void plan_kernel(const Attention& op, const KernelSpec& spec, Recipe& recipe) {
   std::optional<MatrixTile> tile;
   if (shape[3] <= kWidestFlashHead &&
       Arithmetic::choose_without_bfloat16(spec.result.dtype, false, recipe.traits).uses_matrices) {
-    tile = choose_matrix_tile(round_up(shape[3], 16), shape[1], shape[0] * shape[2], recipe.traits);
+    tile = choose_matrix_tile(round_up(shape[3], 16), recipe.traits);
   }
   add_flash(op, spec, tile, recipe);
 }

@@ -97,8 +97,7 @@ Variant tiled_variant(std::vector<uint32_t> constants, bool uses_matrices, bool 
                          : "product_matrix",
           static_cast<uint32_t>(tiling.threads),
           Words(constants, makes_sums, tile.rows, tile.columns, tile.part_rows, tile.part_columns, tile.row_vectors,
-                tiling.stages, tiling.shared_vectors, matrix.rows, matrix.columns, matrix.depth, tile.has_halo,
-                getenv("VK_VARIANT") ? atoi(getenv("VK_VARIANT")) : 0)};
+                tiling.shared_vectors, matrix.rows, matrix.columns, matrix.depth, tile.has_halo)};
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ struct Teams {
   int64_t groups;
 
   Teams(int64_t rows, int64_t width, const Traits& traits)
-      : are_subgroups(width <= (rows >= 16 * traits.units ? 48 : 8) * traits.lanes),
+      : are_subgroups(width <= (rows >= 4 * traits.units ? 48 : 8) * traits.lanes),
         groups(are_subgroups ? ceil_div(rows, kThreads / traits.lanes) : rows) {}
 };
 

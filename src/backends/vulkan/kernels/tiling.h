@@ -1,6 +1,7 @@
 // Chooses a product's tile, and how many workgroups share its depth, by estimating the time of each choice.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "backends/vulkan/traits.h"
@@ -10,14 +11,15 @@ namespace headrace::vulkan {
 struct Tile {
   int64_t rows, columns;
   int64_t part_rows, part_columns;  // Of a subgroup on matrix units, and otherwise of a thread.
-  int64_t row_vectors = 4;          // The depth of a step.
-  double efficiency = 1;            // Its rate on a busy core, as a part of the best tile's.
-  bool has_halo = false;            // It is a rectangle of pixels; see shaders/halo.glsl.
+  int64_t row_vectors;              // The depth of a step.
+  double rate;                      // Multiply-adds in a cycle of a core that holds `at_once` of them.
+  int64_t at_once;
+  bool has_halo = false;  // It is a rectangle of pixels; see shaders/halo.glsl.
 };
 
 struct Tiling {
   Tile tile{};
-  int64_t threads = 0, stages = 1, shared_vectors = 0;
+  int64_t threads = 0, shared_vectors = 0;
   int64_t splits = 1, split_depth = 0;
   int64_t tiles_down = 1;
 };

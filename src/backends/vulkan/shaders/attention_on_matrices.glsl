@@ -15,7 +15,7 @@ layout(constant_id = 7) const uint kKeys = 64;  // In each step.
 layout(constant_id = 8) const uint kOwnVectors = 256;
 
 const uint kDown = kRows / kM, kAcross = kKeys / kN, kDeep = kSize / kK, kWide = kSize / kN;
-const uint kVectors = kSize / 8, kStride = kVectors + 1, kValuesStart = kKeys * kStride, kStages = (kVariant & 4) != 0 ? 2 : 1, kOwnStart = 2 * kStages * kValuesStart;
+const uint kVectors = kSize / 8, kStride = kVectors + 1, kValuesStart = kKeys * kStride, kOwnStart = 2 * kValuesStart;
 const uint kLoads = (kKeys * kVectors + kThreads - 1) / kThreads;
 const uint kWeightStride = kKeys / 8 + 1, kSumsStride = kN / 4 + 1;
 // An additive mask may hold the lowest float, which only a difference can be scaled from.
@@ -74,9 +74,9 @@ void fetch(uint first_key) {
   }
 }
 
-void stash(uint stage_start) {
+void stash() {
   UNROLL for (uint i = 0; i < kLoads; ++i) {
-    const uint slot = THREAD + i * kThreads, index = stage_start + slot / kVectors * kStride + slot % kVectors;
+    const uint slot = THREAD + i * kThreads, index = slot / kVectors * kStride + slot % kVectors;
     if (kKeys * kVectors % kThreads != 0 && slot >= kKeys * kVectors) continue;
     tile[index] = fetched_keys[i];
     tile[kValuesStart + index] = fetched_values[i];
@@ -164,16 +164,15 @@ void main() {
 
   const uint end = kMask == kCausal ? min(keys, tile_start + tile_rows) : keys;
   [[dont_unroll]] for (uint first_key = 0; first_key < end; first_key += kKeys) {
-    const uint stage_start = first_key / kKeys % kStages * 2 * kValuesStart;
-    if (kStages == 1) barrier();
-    stash(stage_start);
+    barrier();
+    stash();
     barrier();
     fetch(first_key + kKeys);
     UNROLL for (uint i = 0; i < kDown * kAcross; ++i) scores[i] = SUMS(0);
     UNROLL for (uint k = 0; k < kDeep; ++k) {
       UNROLL for (uint j = 0; j < kAcross; ++j) {
         RIGHT right;
-        coopMatLoad(right, tile, stage_start + j * kN * kStride + k * kK / 8, kStride, BY_COLUMNS);
+        coopMatLoad(right, tile, j * kN * kStride + k * kK / 8, kStride, BY_COLUMNS);
         UNROLL for (uint i = 0; i < kDown; ++i) {
           scores[i * kAcross + j] = coopMatMulAdd(query_parts[i * kDeep + k], right, scores[i * kAcross + j]);
         }
@@ -208,7 +207,7 @@ void main() {
       }
       UNROLL for (uint j = 0; j < kWide; ++j) {
         RIGHT right;
-        coopMatLoad(right, tile, stage_start + kValuesStart + k * kK * kStride + j * kN / 8, kStride, BY_ROWS);
+        coopMatLoad(right, tile, kValuesStart + k * kK * kStride + j * kN / 8, kStride, BY_ROWS);
         UNROLL for (uint i = 0; i < kDown; ++i) sums[i * kWide + j] = coopMatMulAdd(left[i], right, sums[i * kWide + j]);
       }
     }

@@ -2,7 +2,7 @@
 // rectangle reads of some channels is fetched once, and each tap multiplies a shifted view of it. A split takes
 // `split_depth` vectors of the channels.
 const uint kLine = 16, kHaloLine = kLine + 2, kLines = kTileRows / kLine, kHaloPixels = (kLines + 2) * kHaloLine;
-const uint kHaloStride = kRowVectors + 1, kHaloLoads = (kHaloPixels + kRowsAtOnce - 1) / kRowsAtOnce;
+const uint kHaloLoads = (kHaloPixels + kRowsAtOnce - 1) / kRowsAtOnce;
 
 Pixel find_corner() {
   uint image = first_row / kTileRows;
@@ -27,7 +27,7 @@ void fetch_halo(uint position, uint end) {
 void stash_halo() {
   UNROLL for (uint i = 0; i < kHaloLoads; ++i) {
     const uint slot = first_slot() + i * kRowsAtOnce;
-    if (i + 1 < kHaloLoads || slot < kHaloPixels) stash(slot * kHaloStride + OWN_VECTOR, halo_vectors[i]);
+    if (i + 1 < kHaloLoads || slot < kHaloPixels) stash(slot * kRowStride + OWN_VECTOR, halo_vectors[i]);
   }
 }
 
@@ -40,7 +40,7 @@ void run_through_halos(Pixel corner) {
     halo_indices[i] = slot < kHaloPixels && all(lessThan(uvec2(at.y, at.x), a_size)) ? index_of(a_rows, at) : kPadding;
   }
   find_columns();
-  const uint taps = taps_x.value * taps_y.value, columns_start = kHaloPixels * kHaloStride;
+  const uint taps = taps_x.value * taps_y.value, columns_start = kHaloPixels * kRowStride;
   const uint begin = split * split_depth, end = min(channels, begin + split_depth);
   fetch_halo(begin + OWN_VECTOR, end);
   fetch_columns(begin + OWN_VECTOR < end, begin + OWN_VECTOR);
@@ -49,25 +49,23 @@ void run_through_halos(Pixel corner) {
   barrier();
   fetch_columns(begin + OWN_VECTOR < end, channels + begin + OWN_VECTOR);
   begin_step(0, columns_start);
-  uint stage_start = 0;
   [[dont_unroll]] for (uint first = begin; first < end; first += kRowVectors) {
     const uint own = first + OWN_VECTOR;
     uint shift = 0, x = 0;
     fetch_halo(own + kRowVectors, end);
     // Tap `next` is stashed while the one before it is multiplied, and the one after it is fetched.
     [[dont_unroll]] for (uint next = 1; next <= taps; ++next) {
-      continue_step(shift * kHaloStride, columns_start + stage_start);
-      if (kStages == 1 || next == taps) barrier();
+      continue_step(shift * kRowStride, columns_start);
+      barrier();
       if (next == taps) stash_halo();
-      stage_start = next_stage(stage_start);
-      stash_columns(columns_start + stage_start);
+      stash_columns(columns_start);
       barrier();
       const bool wraps = next + 1 >= taps;
       const uint position = wraps ? own + kRowVectors : own;
       fetch_columns(position < end, (wraps ? next + 1 - taps : next + 1) * channels + position);
       x = x + 1 == taps_x.value ? 0 : x + 1;
       shift = next == taps ? 0 : x == 0 ? shift + kHaloLine + 1 - taps_x.value : shift + 1;
-      begin_step(shift * kHaloStride, columns_start + stage_start);
+      begin_step(shift * kRowStride, columns_start);
       end_step();
     }
   }

@@ -1,7 +1,7 @@
 // The device's cooperative matrices: 16-bit [kM, kK] times [kK, kN], summed in float32.
-layout(constant_id = 15) const uint kM = 16;
-layout(constant_id = 16) const uint kN = 16;
-layout(constant_id = 17) const uint kK = 16;
+layout(constant_id = 14) const uint kM = 16;
+layout(constant_id = 15) const uint kN = 16;
+layout(constant_id = 16) const uint kK = 16;
 
 #ifndef OPERAND
 #define OPERAND float16_t
@@ -13,14 +13,7 @@ layout(constant_id = 17) const uint kK = 16;
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
-layout(constant_id = 19) const uint kVariant = 0;
-
 // Makes what this subgroup's lanes wrote to shared memory visible to each other.
 void subgroup_sync() {
-  if ((kVariant & 2) != 0) {
-    subgroupMemoryBarrierShared();
-    subgroupBarrier();
-    return;
-  }
   controlBarrier(gl_ScopeSubgroup, gl_ScopeSubgroup, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
 }

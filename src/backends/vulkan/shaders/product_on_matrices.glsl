@@ -11,7 +11,7 @@
 #include "halo.glsl"
 
 const uint kDown = kPartRows / kM, kAcross = kPartColumns / kN, kDeep = kRowVectors * 8 / kK;
-const uint kPartsAcross = kTileColumns / kPartColumns, kLeftStride = kHalo ? kHaloStride : kRowStride;
+const uint kPartsAcross = kTileColumns / kPartColumns;
 #define PART_ROW (gl_SubgroupID / kPartsAcross * kPartRows)
 #define PART_NUMBER (gl_SubgroupID % kPartsAcross)
 
@@ -29,10 +29,10 @@ void stash(uint index, uvec4 vector) { tile[index] = vector; }
 uint slot_of(uint row) { return kHalo ? row / kLine * kHaloLine + row % kLine : row; }
 
 void load_set(uint k, uint left_start, uint right_start) {
-  left_start += slot_of(PART_ROW) * kLeftStride + k * kK / 8;
+  left_start += slot_of(PART_ROW) * kRowStride + k * kK / 8;
   right_start += PART_NUMBER * kPartColumns * kRowStride + k * kK / 8;
   UNROLL for (uint i = 0; i < kDown; ++i) {
-    coopMatLoad(lefts[k % 2 * kDown + i], tile, left_start + slot_of(i * kM) * kLeftStride, kLeftStride, BY_ROWS);
+    coopMatLoad(lefts[k % 2 * kDown + i], tile, left_start + slot_of(i * kM) * kRowStride, kRowStride, BY_ROWS);
   }
   UNROLL for (uint j = 0; j < kAcross; ++j) {
     coopMatLoad(rights[k % 2 * kAcross + j], tile, right_start + j * kN * kRowStride, kRowStride, BY_COLUMNS);
@@ -47,25 +47,16 @@ void multiply_set(uint k) {
   }
 }
 
-void begin_step(uint left_start, uint right_start) {
-  if ((kVariant & 1) == 0) load_set(0, left_start, right_start);
-}
+void begin_step(uint left_start, uint right_start) { load_set(0, left_start, right_start); }
 
 void continue_step(uint left_start, uint right_start) {
-  UNROLL for (uint k = 0; k < kDeep; ++k) {
-    if ((kVariant & 1) != 0) {
-      load_set(k, left_start, right_start);
-      multiply_set(k);
-    } else if (k + 1 < kDeep) {
-      load_set(k + 1, left_start, right_start);
-      multiply_set(k);
-    }
+  UNROLL for (uint k = 0; k + 1 < kDeep; ++k) {
+    load_set(k + 1, left_start, right_start);
+    multiply_set(k);
   }
 }
 
-void end_step() {
-  if ((kVariant & 1) == 0) multiply_set(kDeep - 1);
-}
+void end_step() { multiply_set(kDeep - 1); }
 
 // A part's results leave through shared memory, in strips of kM rows. A lane takes kRunsDown runs in each of kTurns.
 const uint kStripStride = kPartColumns / 4 + 1, kRunsAcross = kPartColumns / (kGated ? 8 : 4);
@@ -108,12 +99,17 @@ void put_part(Pixel corner) {
       if (i / kAcross == strip) coopMatStore(part[i], tile, own + i % kAcross * kN / 4, kStripStride, BY_ROWS);
     }
     subgroup_sync();
+    vec4 values[kStripRuns], gates[kStripRuns];
     UNROLL for (uint run = 0; run < kStripRuns; ++run) {
-      const uint turn = run / kRunsDown, index = own + strip_row(run) % kM * kStripStride + strip_run(turn);
-      put_run(row_in(corner, strip, run), column_in(turn), uintBitsToFloat(tile[index]),
-              kGated ? uintBitsToFloat(tile[index + kRunsAcross]) : vec4(0), factor, biases[turn], residuals[run]);
+      const uint index = own + strip_row(run) % kM * kStripStride + strip_run(run / kRunsDown);
+      values[run] = uintBitsToFloat(tile[index]);
+      gates[run] = kGated ? uintBitsToFloat(tile[index + kRunsAcross]) : vec4(0);
     }
     subgroup_sync();
+    UNROLL for (uint run = 0; run < kStripRuns; ++run) {
+      const uint turn = run / kRunsDown;
+      put_run(row_in(corner, strip, run), column_in(turn), values[run], gates[run], factor, biases[turn], residuals[run]);
+    }
   }
 }
 

@@ -1,8 +1,9 @@
 // A workgroup's tile of a product: its way from memory through registers to shared memory.
 //
-// A row of a or of b has kRowVectors of the depth in shared memory for each stage, and one more to spread the banks.
+// A row of a or of b has kRowVectors of the depth in shared memory, and one more to spread the banks. There is no
+// second stage, which would cost a core the room for another workgroup.
 // A step's loads are issued just after a barrier and land just before the next, since a barrier may wait for them.
-const uint kRowStride = kStages * kRowVectors + 1;
+const uint kRowStride = kRowVectors + 1;
 const uint kRowsAtOnce = kThreads / kRowVectors;
 const uint kRowLoads = (kTileRows + kRowsAtOnce - 1) / kRowsAtOnce;
 const uint kColumnLoads = (kTileColumns + kRowsAtOnce - 1) / kRowsAtOnce;
@@ -48,8 +49,6 @@ uvec4 fetch(bool is_inside, uint64_t base, uint index) {
   if (is_inside) vector = load_vector(base, index);
   return vector;
 }
-
-uint next_stage(uint stage_start) { return kStages == 2 ? kRowVectors - stage_start : 0; }
 
 // Indices count vectors. Rows and columns past the end repeat the last, and are dropped by the epilogue.
 uint column_starts[kColumnLoads];
@@ -97,12 +96,12 @@ void fetch_step(uint position, uint end) {
   fetch_columns(position < end, position);
 }
 
-void stash_step(uint stage_start) {
+void stash_step() {
   UNROLL for (uint i = 0; i < kRowLoads; ++i) {
     const uint slot = first_slot() + i * kRowsAtOnce;
-    if ((i + 1) * kRowsAtOnce <= kTileRows || slot < kTileRows) stash(stage_start + slot * kRowStride + OWN_VECTOR, row_vectors[i]);
+    if ((i + 1) * kRowsAtOnce <= kTileRows || slot < kTileRows) stash(slot * kRowStride + OWN_VECTOR, row_vectors[i]);
   }
-  stash_columns(stage_start + kTileRows * kRowStride);
+  stash_columns(kTileRows * kRowStride);
 }
 
 void run_through_depth() {
@@ -115,19 +114,17 @@ void run_through_depth() {
   find_columns();
   const uint begin = split * split_depth, end = min(depth, begin + split_depth), columns_start = kTileRows * kRowStride;
   fetch_step(begin + OWN_VECTOR, end);
-  stash_step(0);
+  stash_step();
   barrier();
   fetch_step(begin + kRowVectors + OWN_VECTOR, end);
   begin_step(0, columns_start);
-  uint stage_start = 0;
   [[dont_unroll]] for (uint first = begin; first < end; first += kRowVectors) {
-    continue_step(stage_start, columns_start + stage_start);
-    if (kStages == 1) barrier();
-    stage_start = next_stage(stage_start);
-    stash_step(stage_start);
+    continue_step(0, columns_start);
+    barrier();
+    stash_step();
     barrier();
     fetch_step(first + 2 * kRowVectors + OWN_VECTOR, end);
-    begin_step(stage_start, columns_start + stage_start);
+    begin_step(0, columns_start);
     end_step();
   }
 }

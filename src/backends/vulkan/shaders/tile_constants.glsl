@@ -5,6 +5,5 @@ layout(constant_id = 9) const uint kTileColumns = 128;
 layout(constant_id = 10) const uint kPartRows = 32;
 layout(constant_id = 11) const uint kPartColumns = 32;
 layout(constant_id = 12) const uint kRowVectors = 4;
-layout(constant_id = 13) const uint kStages = 1;
-layout(constant_id = 14) const uint kSharedVectors = 1024;
-layout(constant_id = 18) const bool kHalo = false;  // See halo.glsl.
+layout(constant_id = 13) const uint kSharedVectors = 1024;
+layout(constant_id = 17) const bool kHalo = false;  // See halo.glsl.

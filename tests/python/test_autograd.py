@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import headrace
 from headrace.bench.training.gradients import gradients_of, worst_gradient
+from headrace.capture import autograd
 from headrace.gradients import program
 from helpers import Lambda, assert_close, assert_native, twins
 
@@ -60,7 +61,7 @@ reverse = Reverse.apply
 
 
 @pytest.mark.parametrize(
-    ("function", "name"), [(lambda x: reverse(x, -3.0), "Reverse"), (lambda x: x.logcumsumexp(1), "logcumsumexp")]
+    ("function", "name"), [(lambda x: Reverse.apply(x, -3.0), "Reverse"), (lambda x: x.logcumsumexp(1), "logcumsumexp")]
 )
 def test_what_has_no_rule_is_differentiated_by_pytorch_and_named(device, function, name):
     def forward(self, x):
@@ -72,7 +73,23 @@ def test_what_has_no_rule_is_differentiated_by_pytorch_and_named(device, functio
         assert_trains_alike(plain, model, device)
     report = headrace.report(model)
     assert (report.fallback_ops, report.backward_passes, report.replays) == ({name: 2}, 4, 1)
-    assert "apply" not in vars(torch.autograd.function._SingleLevelFunction)
+    assert "headrace" not in repr([vars(it) for it in (*Reverse.__mro__, *Reverse._backward_cls.__mro__)])
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda self, x: self.b(reverse(self.a(x), 2.0)), lambda self, x: x @ reverse(self.a.weight, 2.0)]
+)
+def test_custom_function_bound_long_ago_keeps_its_gradient_and_is_named(device, forward):
+    plain, model = twins(layers(forward, device))
+    with pytest.warns(headrace.HeadraceWarning, match="Reverse"):
+        assert_trains_alike(plain, model, device)
+
+
+def test_pytorch_whose_custom_functions_cannot_be_seen_trains_plain(monkeypatch):
+    assert autograd.sees_custom_functions()
+    monkeypatch.setattr(autograd, "sees_custom_functions", lambda: False)
+    with pytest.warns(headrace.HeadraceWarning, match="cannot follow the gradients"):
+        assert_trains_alike(*twins(layers(chain, "cpu")), "cpu")
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -192,7 +209,10 @@ def scripted(self, x):
 @pytest.mark.parametrize("forward", [penalised, scripted])
 def test_model_whose_gradients_capture_would_lose_runs_plain(device, forward):
     model = layers(forward, device)
-    model.script = torch.jit.trace(torch.nn.Tanh(), torch.ones(1))
+    if forward is scripted:
+        if not hasattr(torch.jit, "trace"):
+            pytest.skip("this PyTorch has no TorchScript")
+        model.script = torch.jit.trace(torch.nn.Tanh(), torch.ones(1))
     plain, model = twins(model)
     with pytest.warns(headrace.HeadraceWarning, match="runs in PyTorch"):
         assert_trains_alike(plain, model, device)

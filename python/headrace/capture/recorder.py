@@ -79,6 +79,7 @@ class Recorder:
         self.has_proxies = False
         self.trains = torch.is_grad_enabled()
         """Gradients were on as the call began. If the model turns them on itself, PyTorch does that part."""
+        self.may_need_gradients = self.trains and (model_state.needs_grad or call.needs_grad)
         self.has_gradients = False
         """The engine has read a tensor that needs one."""
         self.saves_memory = False

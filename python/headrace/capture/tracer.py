@@ -84,6 +84,8 @@ class Tracer(TorchFunctionMode):
     def trace(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # Ctrl-C can strike between any two statements, so whatever the first clause does, the second can undo.
         depth = torch._C._len_torch_function_stack()
+        if self._recorder.may_need_gradients and not autograd.sees_custom_functions():
+            raise CannotTraceError(f"capture cannot follow the gradients of PyTorch {torch.__version__}")
         try:
             _thread.recorder = self._recorder
             torch._C._push_on_torch_function_stack(self)
@@ -184,6 +186,10 @@ class Tracer(TorchFunctionMode):
     def require_gradient_rules(self) -> None:
         """Declines the call if the engine cannot differentiate what it has added to the graph so far."""
         require(self._region.tracker is None or self._region.tracker.has_rules_for_new_nodes(self.graph))
+
+    def note_unseen_function(self, name: str) -> None:
+        if self._recorder.may_need_gradients or self._recorder.has_gradients:
+            self._recorder.reason_for_plain = f"it calls {name}.apply under another name, which capture cannot see"
 
     def note_checkpoint(self) -> None:
         self._recorder.saves_memory = True

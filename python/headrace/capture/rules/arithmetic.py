@@ -226,6 +226,14 @@ def leaky_relu(trace: Trace, input: Any, negative_slope: float = 0.01) -> Lazy:
     return apply(trace, Opcode.LEAKY_RELU, x, trace.computed(trace.graph.constant(negative_slope, DType.FLOAT32, ())))
 
 
+@functools.cache
+def _gradient_passes_at_a_bound() -> bool:
+    """That differs between PyTorch's releases."""
+    with torch._C.DisableTorchFunction():
+        x = torch.zeros(1, device="cpu", requires_grad=True)
+        return bool(torch.autograd.grad(x.clamp(min=0), x)[0])
+
+
 @elementwise("clamp", "clip")
 def clamp(trace: Trace, input: Any, min: Any = None, max: Any = None) -> Lazy:
     require(min is not None or max is not None)
@@ -235,10 +243,16 @@ def clamp(trace: Trace, input: Any, min: Any = None, max: Any = None) -> Lazy:
             continue
         clamped = apply(trace, opcode, x, bound)
         if trace.needs_gradient(clamped):
-            # At the bound itself the whole gradient passes, where a maximum would share it.
+            # At the bound itself all of the gradient passes or none, where a maximum would share it.
             require(isinstance(bound, int | float))
-            is_beyond = _compare(Opcode.LESS, opcode is Opcode.MIN, trace, x, bound)
-            clamped = where(trace, is_beyond, clamped.detach(), x)
+            if _gradient_passes_at_a_bound():
+                clamped = where(
+                    trace, _compare(Opcode.LESS, opcode is Opcode.MIN, trace, x, bound), clamped.detach(), x
+                )
+            else:
+                clamped = where(
+                    trace, _compare(Opcode.LESS, opcode is Opcode.MAX, trace, x, bound), x, clamped.detach()
+                )
         x = clamped
     return x
 

@@ -8,7 +8,7 @@
 
 namespace headrace {
 
-// The process's one Device for "cpu", "cuda" or "cuda:N". Throws DeviceError, with the remedy, if it cannot be had.
+// The process's one Device for "cpu", "cuda[:N]" or "vulkan[:N]". Throws DeviceError, with the remedy, on failure.
 std::shared_ptr<Device> open_device(const std::string& name);
 
 // While it lives, the CPU kernels that this thread prepares or launches use that many threads. 0 changes nothing.

@@ -1,5 +1,6 @@
 """PyTorch's models on a Vulkan device, which is Mesa's software one where there is no GPU."""
 
+import argparse
 import copy
 import gc
 import os
@@ -16,7 +17,9 @@ import tiny_models
 import tiny_wan
 from headrace import _core, devices, plans
 from headrace.capture import fingerprint
+from headrace.cli import comparison, demo
 from headrace.cli.choice import best_device
+from headrace.cli.painter import Painter
 from headrace.measure import relative_error
 from headrace.plugin import Engine
 from headrace.vulkan import adapters
@@ -336,3 +339,12 @@ def test_the_image_command_says_which_device_it_used(headrace_command, tmp_path)
     status, output, _ = headrace_command("image", "a red circle", "--device", "vulkan", *options)
     assert status == 0
     assert "Headrace on vulkan" in output
+
+
+def test_the_demos_float32_reference_starts_from_the_same_noise():
+    parser = argparse.ArgumentParser()
+    demo.add_arguments(parser)
+    painter = Painter(parser.parse_args(["--device", "vulkan", "--model", "embedded", "--steps", "1"]))
+    with comparison._plain(painter) as twin:
+        reference = twin.paint((16, 16), "plain")
+    assert relative_error(painter.paint((16, 16), "Headrace"), reference) < 2e-3

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -33,13 +34,29 @@ def _row(label: str, result: torch.Tensor, reference: torch.Tensor, sides: Seque
     ]
 
 
+class _HalfNoise(torch.overrides.TorchFunctionMode):
+    """Draws float32 noise as float16, since one seed gives other numbers in each type."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.randn and kwargs.get("dtype") == torch.float32:
+            return function(*args, **kwargs | {"dtype": torch.float16}).float()
+        return function(*args, **kwargs)
+
+
 @contextlib.contextmanager
 def _plain(painter: Painter) -> Iterator[Painter]:
     """Beside Vulkan, PyTorch has only the CPU, where float16 is many times slower than float32."""
     twin = copy.copy(painter)
-    if painter.engine.type == "vulkan":
+    if is_widened := painter.engine.type == "vulkan":
         twin.pipe = copy.deepcopy(painter.pipe).to(torch.float32)
-    with plain(twin.pipe):
+    with plain(twin.pipe), _HalfNoise() if is_widened else contextlib.nullcontext():
         yield twin
 
 

@@ -45,9 +45,9 @@ class _HalfNoise(torch.overrides.TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if function is torch.randn and kwargs.get("dtype") == torch.float32:
-            return function(*args, **kwargs | {"dtype": torch.float16}).float()
-        return function(*args, **kwargs)
+        is_noise = function is torch.randn and kwargs.get("dtype") == torch.float32
+        result = function(*args, **(kwargs | {"dtype": torch.float16} if is_noise else kwargs))
+        return result.float() if is_noise else result
 
 
 @contextlib.contextmanager

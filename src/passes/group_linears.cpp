@@ -61,7 +61,8 @@ void group_linears(Rewriter& rewriter, const Capabilities& capabilities) {
     if (can_group(graph, node)) {
       const Value x = node.operands[Linear::kX];
       const auto [open, is_new] = open_group.try_emplace({x, node.as<Linear>()->allow_tf32});
-      const bool is_small = graph.shape(x)[0] <= graph.shape(x)[1] && is_given(graph[node.operands[Linear::kWeight]].op);
+      const bool is_small =
+          graph.shape(x)[0] <= graph.shape(x)[1] && is_given(graph[node.operands[Linear::kWeight]].op);
       if (is_new || std::ssize(groups[open->second]) >= capabilities.max_grouped_linears ||
           !(is_small || groups[open->second].back() == previous_kernel)) {
         open->second = groups.size();

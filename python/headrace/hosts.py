@@ -91,6 +91,9 @@ def entry_points(model: torch.nn.Module) -> tuple[str, ...]:
 
 def is_library_code(code: types.CodeType) -> bool:
     """Of Python itself, the methods that it writes for a dataclass included, or of one of _LIBRARIES."""
+    # transformers adds this to nn.Module as it builds its first model, and uses it only to initialise weights.
+    if code.co_qualname == "PreTrainedModel.initialize_weights.<locals>.smart_apply":
+        return True
     return _is_library_file(code.co_filename) or code.co_qualname.startswith("__create_fn__.")
 
 

@@ -65,6 +65,7 @@ def stack(function, loop=in_turn):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_graph_is_the_one_that_the_python_would_have_built(device, lora, repeats, monkeypatch):
+    tiny_models.text_encoder()  # As in a pipeline. Building one patches nn.Module.
     keys, get = [], programs.Programs.get
     monkeypatch.setattr(programs.Programs, "get", lambda *args: keys.append(args[1].key()) or get(*args))
     model = tiny_models.unet(xl=True).to(device)

@@ -14,7 +14,7 @@ import torch
 from changes import differ
 from headrace.bench.comfyui import rows
 from headrace.bench.comfyui.server import Node, Server, headraces_pack
-from helpers import assert_close
+from helpers import assert_close, open_vulkan
 
 needs_comfyui = pytest.mark.skipif("HEADRACE_COMFYUI" not in os.environ, reason="HEADRACE_COMFYUI names no checkout")
 
@@ -57,6 +57,10 @@ def sample(model, shape=(1, 4, 8, 8), **inputs):
 
 def fast_model(model):
     return Node("HeadraceModel", model=model)
+
+
+def on_vulkan(model):
+    return Node("HeadraceModel", model=model, device="vulkan")
 
 
 def fast_vae(vae):
@@ -116,6 +120,18 @@ def test_checkpoints_and_loras_before_and_after_the_node(server):
 def test_model_loaded_again_under_dynamic_vram_has_the_dtype_asked_for_not_the_files(server, dtype):
     model = load(server, "other", dtype)
     compare(server, lambda node: sample(node(model)), lambda it: fast_model(Node("AsUnderDynamicVram", model=it)))
+
+
+@needs_comfyui
+def test_vulkan_is_chosen_and_a_lora_takes_effect(server):
+    open_vulkan()
+    model = load(server, "sd15")
+    pictures = []
+    for it in (model, with_lora(server, model, "a")):
+        picture, gained = compare(server, lambda node, it=it: sample(node(it)), on_vulkan)
+        pictures.append(picture)
+        assert any("_fma_" in kernel or "_matrix_" in kernel for kernel in gained["kernels"])
+    assert differ(*pictures)
 
 
 @needs_comfyui

@@ -55,6 +55,15 @@ Value wide_attention(Graph& graph, Value query, Value key, Value value, float sc
   return concat(graph, parts, 2);
 }
 
+// The ops also take float32 weights for a 16-bit x, but only the passes of training may count on a kernel for that.
+void require_one_dtype(const Graph& graph, Value x, Value weight, Value bias) {
+  for (const Value row : {weight, bias}) {
+    if (row != kNoValue && graph.dtype(row) != graph.dtype(x)) {
+      throw ShapeError("A norm's weight and bias must have the dtype of its input.");
+    }
+  }
+}
+
 }  // namespace
 
 Value linear(Graph& graph, Value x, Value weight, Value bias, bool allow_tf32) {
@@ -86,6 +95,7 @@ Value image_op(Graph& graph, Value x, const Op& resize_or_pool) {
 }
 
 Value group_norm(Graph& graph, Value x, Value weight, Value bias, const GroupNorm& norm) {
+  require_one_dtype(graph, x, weight, bias);
   const int64_t last = std::ssize(shape_with_axes(graph, x, 2)) - 1;
   const Value channels_last = move_axis(graph, x, 1, last);
   const Shape shape = graph.shape(channels_last);
@@ -96,6 +106,7 @@ Value group_norm(Graph& graph, Value x, Value weight, Value bias, const GroupNor
 }
 
 Value layer_norm(Graph& graph, Value x, Value weight, Value bias, int64_t axis_count, const LayerNorm& norm) {
+  require_one_dtype(graph, x, weight, bias);
   const Shape shape = shape_with_axes(graph, x, axis_count);
   const int64_t width = element_count({shape.end() - axis_count, shape.end()});
   const Value y = graph.add(norm, {as_rows(graph, x, width), flattened(graph, weight), flattened(graph, bias)});

@@ -1,6 +1,7 @@
 // Gradient rules and the expansions of their ops against difference quotients in float64, and the rewrites of training.
 #include <numeric>
 
+#include "core/error.h"
 #include "engine/sketch.h"
 #include "gradients/recompute.h"
 #include "support/reference.h"
@@ -134,6 +135,11 @@ TEST_F(Gradients, ANormIsNarrowedOnlyIfNothingReadsItsFloat32Result) {
   };
   EXPECT_EQ(norm_dtype(half(normed)), DType::kFloat16);
   EXPECT_EQ(norm_dtype(add(half(normed), normed)), DType::kFloat32);
+}
+
+TEST_F(Gradients, FrontEndsCannotMakeANormWithWiderWeights) {
+  EXPECT_THROW(build::layer_norm(graph, half(input({3, 8})), weight({8}), kNoValue, 1, {}), ShapeError);
+  EXPECT_THROW(build::group_norm(graph, half(image()), kNoValue, weight({4}), {}), ShapeError);
 }
 
 TEST_F(Gradients, OnlyARoundTripThroughAWiderTypeIsDropped) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "graph/view_chain.h"
+#include "ops/capabilities.h"
 #include "passes/rewriter.h"
-#include "runtime/backend.h"
 
 namespace headrace::rules {
 

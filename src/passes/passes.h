@@ -3,8 +3,8 @@
 
 #include <span>
 
+#include "ops/capabilities.h"
 #include "passes/rewriter.h"
-#include "runtime/backend.h"
 
 namespace headrace {
 

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "graph/graph.h"
-#include "runtime/backend.h"
+#include "ops/capabilities.h"
 
 namespace headrace {
 

@@ -8,6 +8,7 @@
 #include <span>
 #include <string>
 
+#include "ops/capabilities.h"
 #include "ops/op.h"
 
 namespace headrace {
@@ -33,8 +34,6 @@ struct Launch {
   void* result = nullptr;                 // May equal an operand, where the op's may_overwrite allows it.
   void* scratch = nullptr;                // Aligned to kBufferAlignmentBytes; holds garbage.
 };
-
-constexpr int64_t kBufferAlignmentBytes = 256;
 
 // An op bound to sizes and layouts. It keeps no address and no copy of a weight from one launch to the next, and the
 // same operands give the same bits on every launch.
@@ -65,15 +64,6 @@ class Recording {
  public:
   virtual ~Recording() = default;
   virtual void replay(Queue queue) const = 0;
-};
-
-// What passes and the planner may ask. They never ask which device it is.
-struct Capabilities {
-  bool records = false;             // Backend::record works.
-  int64_t max_grouped_linears = 1;  // The most parts of a GroupedLinear; 1 if the device has no use for it.
-  // Whether an op of ops/gradients.h has a kernel on operands of these types. If not, or if this is null, the op is
-  // expanded into ordinary ones.
-  bool (*has_kernel)(const Op& op, OperandTypes operands) = nullptr;
 };
 
 class Backend {

@@ -1,0 +1,21 @@
+// What passes and the planner may know of a device. They never ask which device it is.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/op.h"
+
+namespace headrace {
+
+// Of every buffer that a plan lays out, on every device.
+constexpr int64_t kBufferAlignmentBytes = 256;
+
+struct Capabilities {
+  bool records = false;             // Backend::record works.
+  int64_t max_grouped_linears = 1;  // The most parts of a GroupedLinear; 1 if the device has no use for it.
+  // Whether an op of ops/gradients.h has a kernel on operands of these types. If not, or if this is null, the op is
+  // expanded into ordinary ones.
+  bool (*has_kernel)(const Op& op, OperandTypes operands) = nullptr;
+};
+
+}  // namespace headrace

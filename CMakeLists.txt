@@ -1,4 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
+
+# Before the search for a compiler, whose failure would hide the cause.
+if(NOT CMAKE_HOST_SYSTEM_NAME STREQUAL Linux OR (CMAKE_SYSTEM_NAME AND NOT CMAKE_SYSTEM_NAME STREQUAL Linux))
+  message(FATAL_ERROR "Headrace runs on Linux only: it has not been built or tested on Windows or macOS. "
+                      "On Windows, install it inside WSL 2.")
+endif()
+
 project(headrace VERSION 0.1.0 LANGUAGES CXX)
 
 include(CheckLanguage)
@@ -16,6 +23,8 @@ option(HEADRACE_CUDA "Build the CUDA back end" ${cuda_found})
 option(HEADRACE_VULKAN "Build the Vulkan back end, if a shader compiler is found" ON)
 option(HEADRACE_PYTHON "Build the Python extension" OFF)
 option(HEADRACE_TESTS "Build the C++ tests and the kernel benchmark" OFF)
+option(HEADRACE_PORTABLE "Make a wheel that other machines can be given" OFF)
+set(HEADRACE_SANITIZE "" CACHE STRING "Sanitizers for all C++ code, as for -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -30,6 +39,11 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 # Ops are written with designated initialisers, which leave the other members at their defaults.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+if(HEADRACE_SANITIZE)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${HEADRACE_SANITIZE};-fno-sanitize-recover=all;-g1>")
+  add_link_options(-fsanitize=${HEADRACE_SANITIZE})
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -D_GLIBCXX_ASSERTIONS")
+endif()
 
 find_program(CCACHE ccache)
 if(CCACHE)
@@ -40,11 +54,11 @@ endif()
 include(cmake/dependencies.cmake)
 
 file(GLOB core_sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/ops/*.cpp src/graph/*.cpp src/gradients/*.cpp src/passes/*.cpp src/plan/*.cpp src/split/*.cpp
-  src/runtime/*.cpp)
+  src/core/*.cpp src/os/*.cpp src/ops/*.cpp src/graph/*.cpp src/gradients/*.cpp src/passes/*.cpp src/plan/*.cpp
+  src/split/*.cpp src/runtime/*.cpp)
 add_library(headrace_core STATIC ${core_sources})
 target_include_directories(headrace_core PUBLIC src)
-target_link_libraries(headrace_core PUBLIC fmt::fmt)
+target_link_libraries(headrace_core PUBLIC fmt::fmt ${CMAKE_DL_LIBS})
 
 add_library(headrace STATIC src/backends/registry.cpp)
 target_include_directories(headrace PUBLIC include)
@@ -82,6 +96,7 @@ endif()
 include(cmake/package.cmake)
 if(HEADRACE_PYTHON)
   add_subdirectory(bindings)
+  include(cmake/notices.cmake)
 endif()
 if(HEADRACE_TESTS)
   enable_testing()

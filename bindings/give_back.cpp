@@ -6,7 +6,7 @@
 #include <atomic>
 
 #include "bindings.h"
-#include "core/available_memory.h"
+#include "os/available_memory.h"
 #include "runtime/device.h"
 #include "spill/allocator_watch.h"
 #include "spill/process.h"
@@ -34,7 +34,7 @@ bool relieve_gpu(int index, int64_t bytes) noexcept {
 
 bool relieve_host(int /*index*/, int64_t bytes) noexcept {
   try {
-    if (bytes < available_memory_bytes() - kHostSlackBytes) return false;
+    if (bytes < os::available_memory_bytes() - kHostSlackBytes) return false;
     bool freed = false;
     for (Device* const device : watched) freed |= device != nullptr && device->give_back_host_memory();
     return freed;

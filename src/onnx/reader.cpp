@@ -272,7 +272,7 @@ class Reader {
   }
 
   const std::filesystem::path& path_;
-  File file_;
+  os::InputFile file_;
   Network network_;
   std::unordered_map<std::string_view, Slot> slots_;
   std::vector<bool> is_filled_;

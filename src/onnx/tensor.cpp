@@ -4,11 +4,11 @@
 
 #include <cstdlib>
 
-#include "core/available_memory.h"
 #include "core/error.h"
 #include "core/layout.h"
 #include "onnx/host.h"
 #include "onnx/recycler.h"
+#include "os/available_memory.h"
 
 namespace headrace::onnx {
 
@@ -22,12 +22,12 @@ void Storage::allocate_on_host() {
     host = inline_.data();
     return;
   }
-  if (bytes < kLeastCheckedBytes || bytes <= available_memory_bytes()) {
+  if (bytes < kLeastCheckedBytes || bytes <= os::available_memory_bytes()) {
     heap_.reset(static_cast<std::byte*>(std::malloc(bytes + kCacheLineBytes)));
   }
   if (!heap_) {
     throw OutOfMemoryError(fmt::format("A tensor needs {} MiB, but the machine can give {} MiB. Use a smaller input.",
-                                       ceil_div(bytes, 1 << 20), available_memory_bytes() >> 20));
+                                       ceil_div(bytes, 1 << 20), os::available_memory_bytes() >> 20));
   }
   host = heap_.get() + -reinterpret_cast<uintptr_t>(heap_.get()) % kCacheLineBytes;
 }

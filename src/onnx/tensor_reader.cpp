@@ -5,6 +5,7 @@
 #include <charconv>
 #include <cstring>
 
+#include "onnx/external_path.h"
 #include "onnx/network.h"
 
 namespace headrace::onnx {
@@ -69,17 +70,17 @@ void require_bytes(const Tensor& wanted, int64_t bytes) {
 }
 
 // The size is checked before any memory is taken, since a small file may claim a huge shape.
-Tensor read_data(const Fields& fields, DType dtype, File& file, const std::filesystem::path& path) {
+Tensor read_data(const Fields& fields, DType dtype, os::InputFile& file, const std::filesystem::path& path) {
   const Tensor wanted(dtype, Dims(fields.shape), false);
   const int64_t bytes = wanted.elements() * size_bytes(dtype);
-  const auto read_from = [&](const File& source, int64_t offset_bytes) {
+  const auto read_from = [&](const os::InputFile& source, int64_t offset_bytes) {
     Tensor tensor = Tensor::allocate(dtype, wanted.shape());
     source.read(offset_bytes, {tensor.data(), static_cast<size_t>(bytes)});
     return tensor;
   };
   if (fields.is_external) {
     const auto location = fields.external.find("location");
-    const File data(external_path(path, location == fields.external.end() ? "" : location->second));
+    const os::InputFile data(external_path(path, location == fields.external.end() ? "" : location->second));
     const int64_t offset_bytes = external_number(fields, "offset", 0);
     require_bytes(wanted, external_number(fields, "length", bytes));
     if (offset_bytes > data.size_bytes() - bytes) {
@@ -111,7 +112,7 @@ Tensor read_data(const Fields& fields, DType dtype, File& file, const std::files
 
 }  // namespace
 
-StoredTensor read_tensor(Message message, File& file, const std::filesystem::path& path) {
+StoredTensor read_tensor(Message message, os::InputFile& file, const std::filesystem::path& path) {
   const Fields fields = read_fields(message);
   StoredTensor stored{fields.name, fields.type_code, {}};
   const std::optional<DType> dtype = dtype_of_code(fields.type_code);

@@ -1,9 +1,9 @@
 // Reads the tensors of a model, from its file or from those beside it.
 #pragma once
 
-#include "onnx/files.h"
 #include "onnx/tensor.h"
 #include "onnx/wire.h"
+#include "os/input_file.h"
 
 namespace headrace::onnx {
 
@@ -14,6 +14,6 @@ struct StoredTensor {
 };
 
 // A TensorProto in `file`, which is the model at `path`. Throws Error if its data and its shape disagree.
-StoredTensor read_tensor(Message message, File& file, const std::filesystem::path& path);
+StoredTensor read_tensor(Message message, os::InputFile& file, const std::filesystem::path& path);
 
 }  // namespace headrace::onnx

@@ -1,5 +1,6 @@
 // Moves what comes before a 1D convolution into it: padding, a leaky ReLU, a snake, and an instance norm with style.
 // The convolution applies them as it reads, so they are never stored. That is cheap enough to repeat for each reader.
+#include <algorithm>
 #include <utility>
 
 #include "graph/build.h"

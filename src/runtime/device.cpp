@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/available_memory.h"
 #include "core/error.h"
+#include "os/available_memory.h"
 #include "runtime/budget.h"
 
 namespace headrace {
@@ -16,7 +16,9 @@ int64_t Device::arena_bytes() const {
   return arena_->size_bytes();
 }
 
-int64_t Device::free_bytes() const { return pager_ ? pager_->free_bytes(Place::kDevice) : available_memory_bytes(); }
+int64_t Device::free_bytes() const {
+  return pager_ ? pager_->free_bytes(Place::kDevice) : os::available_memory_bytes();
+}
 
 bool Device::give_back_device_memory(int64_t bytes) {
   const std::unique_lock lock(mutex_, std::try_to_lock);

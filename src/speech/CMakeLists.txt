@@ -30,4 +30,4 @@ add_library(headrace_speech STATIC ${speech_sources})
 target_include_directories(headrace_speech SYSTEM PRIVATE ${SNDFILE_INCLUDE_DIR})
 target_link_libraries(headrace_speech
   PUBLIC headrace
-  PRIVATE nlohmann_json::nlohmann_json utf8proc Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE nlohmann_json::nlohmann_json utf8proc Threads::Threads)

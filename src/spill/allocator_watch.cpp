@@ -1,12 +1,11 @@
 // Relies on the Itanium C++ ABI, and on `allocate` being the first virtual function after c10::Allocator's destructor.
 #include "spill/allocator_watch.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <array>
 #include <cstddef>
 #include <exception>
+#include "os/library.h"
 
 namespace headrace::spill {
 namespace {
@@ -47,8 +46,7 @@ Watch cuda_watch, cpu_watch;
 int8_t (*current_cuda_device)() = nullptr;
 
 void* find_symbol(const char* library_name, const char* name) {
-  void* const library = dlopen(library_name, RTLD_NOW | RTLD_NOLOAD);
-  return library != nullptr ? dlsym(library, name) : nullptr;
+  return os::Library::if_loaded(library_name).find(name);
 }
 
 DataPtr allocate_on_cuda(void* allocator, size_t bytes) {

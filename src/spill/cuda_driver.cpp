@@ -1,11 +1,11 @@
 #include "spill/cuda_driver.h"
 
-#include <dlfcn.h>
 #include <fmt/core.h>
 
 #include <algorithm>
 
 #include "core/error.h"
+#include "os/library.h"
 #include "spill/table_driver.h"
 
 namespace headrace::spill {
@@ -22,7 +22,7 @@ const char* take_error(const DriverTable& table, int status) {
 }
 
 DriverTable cuda_table() {
-  static void* const library = dlopen("libcuda.so.1", RTLD_NOW);
+  static const os::Library library = os::Library::load("libcuda.so.1");
   return {.library = library,
           .product = "CUDA",
           .requirement = "NVIDIA's driver 535 or later",

@@ -21,7 +21,7 @@ const char* take_error(const DriverTable& table, int status) {
   return reinterpret_cast<const char* (*)(int)>(table.find("hipGetErrorString"))(status);
 }
 
-DriverTable hip_table(void* library) {
+DriverTable hip_table(os::Library library) {
   return {.library = library,
           .product = "HIP",
           .requirement = "a ROCm that can map pages of host memory",
@@ -45,7 +45,7 @@ DriverTable hip_table(void* library) {
 
 class HipDriver final : public TableDriver {
  public:
-  HipDriver(void* library, int device_index) : TableDriver(hip_table(library)) {
+  HipDriver(os::Library library, int device_index) : TableDriver(hip_table(library)) {
     context_ = device_index;
     device_ = {kOnDevice, device_index};
     host_ = {kOnHost, 0};
@@ -168,7 +168,7 @@ class Trial {
 
 }  // namespace
 
-std::unique_ptr<Driver> open_hip_driver(void* library, int device_index) {
+std::unique_ptr<Driver> open_hip_driver(os::Library library, int device_index) {
   auto driver = std::make_unique<HipDriver>(library, device_index);
   constexpr const char* kRemedy = "Try a later ROCm, or run without spilling.";
   const char* fault = nullptr;

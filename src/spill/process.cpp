@@ -1,6 +1,5 @@
 #include "spill/process.h"
 
-#include <dlfcn.h>
 #include <fmt/core.h>
 
 #include <array>
@@ -8,7 +7,8 @@
 #include <cstdio>
 #include <mutex>
 
-#include "core/available_memory.h"
+#include "os/available_memory.h"
+#include "os/library.h"
 #include "spill/cuda_driver.h"
 #include "spill/hip_driver.h"
 
@@ -18,7 +18,7 @@ namespace {
 constexpr int kMostDevices = 128;  // PyTorch's device index is a signed byte.
 
 struct Process {
-  HostBudget host{[] { return available_memory_bytes("/", Swap::kExcluded); }};
+  HostBudget host{[] { return os::available_memory_bytes("/", os::Swap::kExcluded); }};
   Listeners listeners;
   Relief relief = [](int, int64_t) noexcept { return false; };
   std::array<std::atomic<Allocator*>, kMostDevices> allocators{};
@@ -42,8 +42,8 @@ void announce_spill(int device_index) {
 }
 
 std::unique_ptr<Driver> open_driver(int device_index) {
-  void* const rocm_torch = dlopen("libtorch_hip.so", RTLD_NOW | RTLD_NOLOAD);
-  return rocm_torch != nullptr ? open_hip_driver(rocm_torch, device_index) : open_cuda_driver(device_index);
+  const os::Library rocm_torch = os::Library::if_loaded("libtorch_hip.so");
+  return rocm_torch ? open_hip_driver(rocm_torch, device_index) : open_cuda_driver(device_index);
 }
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "spill/table_driver.h"
 
-#include <dlfcn.h>
 #include <fmt/core.h>
 
 #include "core/capture_lock.h"
@@ -15,7 +14,7 @@ constexpr int kPinned = 1, kNoTiming = 2;                       // An allocation
 }  // namespace
 
 void* DriverTable::find(const char* name) const {
-  void* function = library != nullptr ? dlsym(library, name) : nullptr;
+  void* function = library.find(name);
   if (function == nullptr) {
     throw DeviceError(fmt::format("Spilling needs {}, and {} was not found in it.", requirement, name));
   }

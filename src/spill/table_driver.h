@@ -6,12 +6,13 @@
 #include <utility>
 #include <vector>
 
+#include "os/library.h"
 #include "spill/driver.h"
 
 namespace headrace::spill {
 
 struct DriverTable {
-  void* library = nullptr;  // From dlopen.
+  os::Library library;
   const char* product = nullptr;
   const char* requirement = nullptr;  // "NVIDIA's driver 535 or later"
   // Gives the text for a status that is not success, and leaves no trace of it in the library.

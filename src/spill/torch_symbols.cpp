@@ -2,14 +2,13 @@
 #include "spill/torch_symbols.h"
 
 #include <cxxabi.h>
-#include <dlfcn.h>
-#include <link.h>
 
 #include <algorithm>
 #include <typeinfo>
 #include <vector>
 
 #include "core/error.h"
+#include "os/library.h"
 
 namespace headrace::spill {
 namespace {
@@ -23,11 +22,10 @@ struct SourceLocation {  // c10::SourceLocation
   uint32_t line;
 };
 
-// Also searches the libraries that this one depends on.
 void* find_symbol(const char* name) {
-  static void* const cuda = dlopen("libtorch_cuda.so", RTLD_NOW | RTLD_NOLOAD);
-  static void* const library = cuda != nullptr ? cuda : dlopen("libtorch_hip.so", RTLD_NOW | RTLD_NOLOAD);
-  return library != nullptr ? dlsym(library, name) : nullptr;
+  static const os::Library cuda = os::Library::if_loaded("libtorch_cuda.so");
+  static const os::Library library = cuda ? cuda : os::Library::if_loaded("libtorch_hip.so");
+  return library.find(name);
 }
 
 }  // namespace
@@ -54,13 +52,11 @@ bool override_cache_info(CacheInfo replacement) {
   if (original == nullptr || table == nullptr || current_allocator == nullptr) return false;
 
   void**& table_in_use = **static_cast<void****>(current_allocator);
-  Dl_info library;
-  void* symbol = nullptr;
-  if (table_in_use != table + kTableHeaderWords || dladdr1(table, &library, &symbol, RTLD_DL_SYMENT) == 0) return false;
+  if (table_in_use != table + kTableHeaderWords) return false;
 
   // Only our own allocator object gets the changed table, which like it is never destroyed.
   static auto* const copy = new std::vector<void*>;
-  copy->assign(table, table + static_cast<const ElfW(Sym)*>(symbol)->st_size / sizeof(void*));
+  copy->assign(table, table + os::symbol_bytes(table) / sizeof(void*));
   if (std::ranges::count(*copy, original) != 1) return false;
   *std::ranges::find(*copy, original) = reinterpret_cast<void*>(replacement);
   table_in_use = copy->data() + kTableHeaderWords;

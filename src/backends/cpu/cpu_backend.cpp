@@ -5,23 +5,14 @@
 #include <omp.h>
 
 #include <cstring>
-#include <fstream>
 
 #include "backends/cpu/arena.h"
 #include "backends/cpu/kernel_factories.h"
 #include "core/error.h"
+#include "os/process.h"
 
 namespace headrace {
 namespace {
-
-std::string processor_name() {
-  std::ifstream file("/proc/cpuinfo");
-  for (std::string line; std::getline(file, line);) {
-    const size_t colon = line.find(": ");
-    if (line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
-  }
-  return "CPU";
-}
 
 std::string_view instruction_set_name() {
   const int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
@@ -31,7 +22,9 @@ std::string_view instruction_set_name() {
 
 class CpuBackend final : public Backend {
  public:
-  std::string description() const override { return fmt::format("{} ({})", processor_name(), instruction_set_name()); }
+  std::string description() const override {
+    return fmt::format("{} ({})", os::processor_name(), instruction_set_name());
+  }
   Capabilities capabilities() const override { return {}; }
   std::unique_ptr<Arena> make_arena() override { return cpu::make_arena(); }
 

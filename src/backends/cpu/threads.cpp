@@ -1,12 +1,13 @@
 #include "backends/cpu/threads.h"
 
-#include <dlfcn.h>
 #include <omp.h>
-#include <pthread.h>
 
 #include <atomic>
 #include <exception>
+#include <mutex>
 
+#include "os/library.h"
+#include "os/process.h"
 #include "runtime/backend.h"
 
 namespace headrace::cpu {
@@ -20,9 +21,9 @@ constexpr int64_t kTaskElements = 16384;
 // it.
 void end_pool_before_forks() {
   static const auto pause =
-      reinterpret_cast<int (*)(omp_pause_resource_t)>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
-  [[maybe_unused]] static const int status =
-      pause == nullptr ? 0 : pthread_atfork([] { pause(omp_pause_soft); }, nullptr, nullptr);
+      reinterpret_cast<int (*)(omp_pause_resource_t)>(os::find_linked_symbol("omp_pause_resource_all"));
+  static std::once_flag once;
+  if (pause != nullptr) std::call_once(once, os::call_before_forks, [] { pause(omp_pause_soft); });
 }
 
 void run_tasks(int64_t tasks, int64_t most_threads, const std::function<void(int64_t task, int64_t worker)>& work) {
@@ -32,6 +33,8 @@ void run_tasks(int64_t tasks, int64_t most_threads, const std::function<void(int
   }
   end_pool_before_forks();
   std::atomic<int64_t> next_task = 0;
+  // Relaxed: tasks must not depend on each other, and an order between them would hide it from ThreadSanitizer.
+  const auto take_task = [&] { return next_task.fetch_add(1, std::memory_order_relaxed); };
   std::exception_ptr failure;
   // The team is always the whole pool: libgomp ends the threads that a smaller team leaves out.
 #pragma omp parallel
@@ -39,7 +42,7 @@ void run_tasks(int64_t tasks, int64_t most_threads, const std::function<void(int
     const int64_t worker = omp_get_thread_num();
     try {
       if (worker < most_threads) {
-        for (int64_t task = next_task++; task < tasks; task = next_task++) work(task, worker);
+        for (int64_t task = take_task(); task < tasks; task = take_task()) work(task, worker);
       }
     } catch (...) {
 #pragma omp critical(headrace_failure)

@@ -1,11 +1,13 @@
 #include "backends/cuda/pager.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
 #include "backends/cuda/virtual_memory.h"
-#include "core/available_memory.h"
 #include "core/capture_lock.h"
 #include "core/error.h"
+#include "os/available_memory.h"
 
 namespace headrace {
 namespace cuda {
@@ -14,6 +16,18 @@ namespace {
 struct Locations {
   CUmemLocation device, host;
 };
+
+// Only a trial tells: a driver may have virtual memory, and a page size for the host, and yet make no page there.
+bool maps_host_pages(const Locations& locations) {
+  try {
+    const int64_t bytes = page_bytes_at(locations.host);
+    const PhysicalMemory page(bytes, locations.host);
+    AddressRange(bytes, locations.device).show(page);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
 
 class MappedPages final : public Pages {
  public:
@@ -94,7 +108,16 @@ class FixedPages final : public Pages {
       check(cudaMalloc(&address, bytes), "allocating GPU memory");
       on_device_.reset(static_cast<std::byte*>(address));
     } else {
-      check(cudaHostAlloc(&address, bytes, cudaHostAllocMapped), "pinning host memory");
+      const cudaError_t status = cudaHostAlloc(&address, bytes, cudaHostAllocMapped);
+      if (status == cudaErrorMemoryAllocation) {
+        ignore(status);
+        throw OutOfMemoryError(
+            fmt::format("The driver would not pin {} MiB more of host memory, for what does not fit on the GPU. WSL 2 "
+                        "pins less than "
+                        "Linux does. Raise memory_budget, or use the host's own offloading.",
+                        ceil_div(bytes, 1 << 20)));
+      }
+      check(status, "pinning host memory");
       on_host_.reset(static_cast<std::byte*>(address));
     }
   }
@@ -169,7 +192,7 @@ class CudaPager final : public Pager {
 
   int64_t free_bytes(Place place) const override {
     // Pinned memory cannot be swapped out.
-    if (place == Place::kHost) return available_memory_bytes("/", Swap::kExcluded);
+    if (place == Place::kHost) return os::available_memory_bytes("/", os::Swap::kExcluded);
     const Context::Scope scope(context_);
     size_t free = 0;
     size_t total = 0;
@@ -214,10 +237,8 @@ std::unique_ptr<Pager> make_cuda_pager(int index) {
   locations.device.id = index;
   locations.host.type = CU_MEM_LOCATION_TYPE_HOST_NUMA;
   locations.host.id = std::max(0, cuda::device_attribute(index, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID));
-  try {
-    if (cuda::can_map_pages(index)) return std::make_unique<cuda::CudaPager>(context, locations);
-  } catch (const DeviceError&) {
-    // The driver knows no page size for the host.
+  if (cuda::can_map_pages(index) && cuda::maps_host_pages(locations)) {
+    return std::make_unique<cuda::CudaPager>(context, locations);
   }
   return std::make_unique<cuda::CudaPager>(context, std::nullopt);
 }

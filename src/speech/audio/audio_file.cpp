@@ -1,9 +1,9 @@
-#include <dlfcn.h>
 #include <fmt/core.h>
 #include <sndfile.h>
 
 #include "headrace/audio.h"
-#include "speech/audio/pending_file.h"
+#include "os/library.h"
+#include "os/pending_file.h"
 #include "speech/audio/samples.h"
 #include "speech/text/unicode.h"
 
@@ -19,14 +19,14 @@ constexpr size_t kBlockSamples = 16384;
 struct Sndfile {
   template <class Function>
   Function* find(const char* name) const {
-    void* function = library ? dlsym(library, name) : nullptr;
+    void* function = library.find(name);
     if (function) return reinterpret_cast<Function*>(function);
     throw Error(
         "Audio files need the library libsndfile.so.1, which cannot be loaded. Install it (on Debian or Ubuntu: sudo "
         "apt-get install libsndfile1), or stream WAV to standard output.");
   }
 
-  void* library = dlopen("libsndfile.so.1", RTLD_NOW | RTLD_LOCAL);
+  os::Library library = os::Library::load("libsndfile.so.1");
   decltype(sf_open_fd)* open = find<decltype(sf_open_fd)>("sf_open_fd");
   decltype(sf_read_short)* read = find<decltype(sf_read_short)>("sf_read_short");
   decltype(sf_write_short)* write = find<decltype(sf_write_short)>("sf_write_short");
@@ -86,7 +86,7 @@ class AudioFile final : public AudioWriter {
   }
 
   void start() {
-    file_ = std::make_unique<speech::PendingFile>(path_);
+    file_ = std::make_unique<os::PendingFile>(path_);
     sound_ = open(SFM_WRITE, info_);
   }
 
@@ -102,16 +102,16 @@ class AudioFile final : public AudioWriter {
     // The codecs write their last block here, and libsndfile does not pass a failure on.
     errno = 0;
     const int status = sndfile().close(sound_.release());
-    if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG || errno == EIO) file_->fail(speech::describe_errno());
+    if (errno == ENOSPC || errno == EDQUOT || errno == EFBIG || errno == EIO) file_->fail(os::describe_errno());
     if (status != 0) file_->fail("it could not be closed");
   }
 
   // RF64 is WAV with 64-bit sizes. Fewer programs read it, so only a file that needs it gets it.
   void move_to_rf64() {
     close();
-    lseek(file_->descriptor(), 0, SEEK_SET);
+    file_->rewind();
     Sound so_far = open(SFM_READ, {});
-    const std::unique_ptr<speech::PendingFile> old_file = std::move(file_);
+    const std::unique_ptr<os::PendingFile> old_file = std::move(file_);
     const Sound source = std::move(so_far);
     info_.format = SF_FORMAT_RF64 | SF_FORMAT_PCM_16;
     start();
@@ -129,7 +129,7 @@ class AudioFile final : public AudioWriter {
   std::filesystem::path path_;
   SF_INFO info_;
   int64_t samples_ = 0;
-  std::unique_ptr<speech::PendingFile> file_;
+  std::unique_ptr<os::PendingFile> file_;
   Sound sound_{nullptr, nullptr};
 };
 

@@ -1,13 +1,12 @@
 // libsndfile refuses to write WAV where it cannot seek back to the header, so this writes the header itself.
-#include <fcntl.h>
 #include <fmt/core.h>
-#include <poll.h>
 
 #include <bit>
+#include <system_error>
 
 #include "headrace/audio.h"
+#include "os/output_stream.h"
 #include "speech/audio/samples.h"
-#include "speech/descriptor.h"
 
 namespace headrace {
 namespace {
@@ -36,51 +35,40 @@ static_assert(sizeof(WavHeader) == 44);
 class AudioStream final : public AudioWriter {
  public:
   AudioStream(int descriptor, bool is_wav, uint32_t sample_rate)
-      : descriptor_(descriptor),
+      : stream_(descriptor),
         is_wav_(is_wav),
         header_{.sample_rate = sample_rate, .bytes_per_second = 2 * sample_rate} {}
 
-  void write(std::span<const float> samples) override {
-    if (is_wav_ && sent_bytes_ == 0) send(std::as_bytes(std::span(&header_, 1)));
+  void write(std::span<const float> samples) override try {
+    if (is_wav_ && stream_.written_bytes() == 0) stream_.write(header_bytes());
     const std::vector<int16_t> rounded = speech::to_16_bits(samples);
-    send(std::as_bytes(std::span(rounded)));
+    stream_.write(std::as_bytes(std::span(rounded)));
+  } catch (const std::system_error& error) {
+    fail(error.code());
   }
 
   // A stream that was redirected to a file gets its true length after all.
-  void finish() override {
+  void finish() override try {
     write({});
-    const off_t start = lseek(descriptor_, 0, SEEK_CUR) - sent_bytes_;
-    if (!is_wav_ || start < 0 || sent_bytes_ >= kUnknownSize || (fcntl(descriptor_, F_GETFL) & O_APPEND)) return;
-    header_.riff_bytes = sent_bytes_ - 8;
-    header_.data_bytes = sent_bytes_ - sizeof(header_);
-    if (pwrite(descriptor_, &header_, sizeof(header_), start) < 0) fail();
+    if (!is_wav_ || stream_.written_bytes() >= kUnknownSize) return;
+    header_.riff_bytes = stream_.written_bytes() - 8;
+    header_.data_bytes = stream_.written_bytes() - sizeof(header_);
+    stream_.try_to_rewrite_start(header_bytes());
+  } catch (const std::system_error& error) {
+    fail(error.code());
   }
 
  private:
-  [[noreturn]] static void fail() {
-    throw Error(errno == EPIPE ? "The program that was reading the audio has stopped."
-                               : fmt::format("Cannot write the audio: {}.", speech::describe_errno()));
+  [[noreturn]] static void fail(const std::error_code& cause) {
+    throw Error(cause == std::errc::broken_pipe ? "The program that was reading the audio has stopped."
+                                                : fmt::format("Cannot write the audio: {}.", cause.message()));
   }
 
-  void send(std::span<const std::byte> bytes) {
-    while (!bytes.empty()) {
-      const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
-      if (count >= 0) {
-        bytes = bytes.subspan(count);
-        sent_bytes_ += count;
-      } else if (errno == EAGAIN) {
-        pollfd room{.fd = descriptor_, .events = POLLOUT};
-        poll(&room, 1, -1);
-      } else if (errno != EINTR) {
-        fail();
-      }
-    }
-  }
+  std::span<const std::byte> header_bytes() const { return std::as_bytes(std::span(&header_, 1)); }
 
-  int descriptor_;
+  os::OutputStream stream_;
   bool is_wav_;
   WavHeader header_;
-  int64_t sent_bytes_ = 0;
 };
 
 }  // namespace

@@ -103,7 +103,7 @@ void Espeak::start() {
   end_of_answer_.clear();
   try {
     // Even when quiet it makes the sound, which takes half as long at its highest plain rate and with no last pause.
-    process_ = std::make_unique<ChildProcess>(
+    process_ = std::make_unique<os::ChildProcess>(
         std::vector<std::string>{program(), "-q", "-b", "1", "--ipa", "--tie=^", "-s", "449", "-z", "-v", voice_});
   } catch (const std::system_error& error) {
     throw Error(fmt::format(

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "speech/phonemes/child_process.h"
+#include "os/child_process.h"
 
 namespace headrace::speech {
 
@@ -34,7 +34,7 @@ class Espeak {
 
   std::string voice_;
   std::mutex mutex_;
-  std::unique_ptr<ChildProcess> process_;
+  std::unique_ptr<os::ChildProcess> process_;
   // How the process reads the two markers, which depends on the language.
   std::string end_of_phrase_;
   std::string end_of_answer_;

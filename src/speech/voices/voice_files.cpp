@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "core/error.h"
-#include "speech/descriptor.h"
+#include "os/descriptor.h"
 #include "speech/text/unicode.h"
 #include "speech/voices/hub_cache.h"
 
@@ -193,7 +193,7 @@ std::string read_small_file(const fs::path& file) {
   }
   std::string bytes(size, '\0');
   if (!std::ifstream(file, std::ios::binary).read(bytes.data(), static_cast<std::streamsize>(size))) {
-    throw Error(fmt::format("Cannot read {}: {}.", file.native(), describe_errno()));
+    throw Error(fmt::format("Cannot read {}: {}.", file.native(), os::describe_errno()));
   }
   if (bytes.starts_with("version https://git-lfs")) {
     throw Error(fmt::format("{} is only a Git LFS pointer. Run `git lfs pull` in its folder.", file.native()));

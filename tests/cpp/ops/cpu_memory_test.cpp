@@ -9,8 +9,8 @@
 #include <fstream>
 
 #include "backends/cpu/arena.h"
-#include "core/available_memory.h"
 #include "core/error.h"
+#include "os/available_memory.h"
 
 namespace headrace::testing {
 namespace {
@@ -48,7 +48,7 @@ class CpuAvailableMemory : public ::testing::Test {
     std::filesystem::create_directories((root_ / name).parent_path());
     std::ofstream(root_ / name) << text;
   }
-  int64_t available_bytes() const { return available_memory_bytes(root_); }
+  int64_t available_bytes() const { return os::available_memory_bytes(root_); }
 
  private:
   std::filesystem::path root_ = ::testing::TempDir() + "headrace_memory_" + std::to_string(getpid());

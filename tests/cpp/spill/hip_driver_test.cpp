@@ -1,6 +1,5 @@
 #include "spill/hip_driver.h"
 
-#include <dlfcn.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -18,7 +17,7 @@ constexpr int64_t kCardPages = 4;
 
 class HipDriverTest : public ::testing::Test {
  protected:
-  static std::unique_ptr<Driver> open() { return open_hip_driver(dlopen(nullptr, RTLD_NOW), FakeHip::kDevice); }
+  static std::unique_ptr<Driver> open() { return open_hip_driver(os::Library::of_process(), FakeHip::kDevice); }
 
   void expect_refusal(const std::string& reason) {
     EXPECT_THAT(open, ::testing::ThrowsMessage<DeviceError>(HasSubstr(reason)));

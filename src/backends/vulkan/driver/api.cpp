@@ -1,9 +1,9 @@
 #include "backends/vulkan/driver/api.h"
 
-#include <dlfcn.h>
 #include <fmt/core.h>
 
 #include "core/error.h"
+#include "os/library.h"
 
 namespace headrace::vulkan {
 namespace {
@@ -27,11 +27,10 @@ std::string name_of(VkResult result) {
 }
 
 Api open_loader() {
-  // Never closed: drivers leave threads and exit handlers behind.
-  void* const library = dlopen("libvulkan.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) throw DeviceError(fmt::format("There is no Vulkan loader ({}). {}", dlerror(), kRemedy));
+  const os::Library library = os::Library::load("libvulkan.so.1");
+  if (!library) throw DeviceError(fmt::format("There is no Vulkan loader ({}). {}", os::load_failure(), kRemedy));
   Api api;
-  api.GetInstanceProcAddr = reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(library, "vkGetInstanceProcAddr"));
+  api.GetInstanceProcAddr = reinterpret_cast<PFN_vkGetInstanceProcAddr>(library.find("vkGetInstanceProcAddr"));
   const auto find = [&](const char* name) {
     const PFN_vkVoidFunction function = api.GetInstanceProcAddr ? api.GetInstanceProcAddr(api.instance, name) : nullptr;
     if (!function) throw DeviceError(fmt::format("The Vulkan loader is too old: it lacks {}. {}", name, kRemedy));

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <set>
 
-#include "core/available_memory.h"
 #include "core/error.h"
+#include "os/available_memory.h"
 #include "runtime/backend.h"
 
 namespace headrace::vulkan {
@@ -133,7 +133,7 @@ int64_t Memory::free_bytes(Use use) const {
   }
   if (use == Use::kDevice) bytes = std::min(bytes, adapter.traits.memory_bytes - device_bytes_);
   // An integrated GPU's carve-out is no part of what the host counts, so there the driver's word is taken.
-  if (use != Use::kDevice || adapter.is_software()) bytes = std::min(bytes, available_memory_bytes());
+  if (use != Use::kDevice || adapter.is_software()) bytes = std::min(bytes, os::available_memory_bytes());
   return std::max<int64_t>(bytes, 0);
 }
 

@@ -1,19 +1,21 @@
-// Access to a model's file, and to the files of weights beside it.
+// A large file that is parsed in place and read in parts.
 #pragma once
 
 #include <filesystem>
 #include <span>
 #include <string_view>
 
-namespace headrace::onnx {
+#include "os/descriptor.h"
 
-class File {
+namespace headrace::os {
+
+class InputFile {
  public:
   // Throws Error unless it is a regular file that can be read.
-  explicit File(const std::filesystem::path& path);
-  ~File();
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
+  explicit InputFile(const std::filesystem::path& path);
+  ~InputFile();
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
 
   int64_t size_bytes() const { return size_bytes_; }
   // The whole file, for parsing. Only the pages that are looked at take memory, and only until the next read().
@@ -23,12 +25,9 @@ class File {
 
  private:
   std::filesystem::path path_;
-  int descriptor_ = -1;
+  Descriptor descriptor_;
   int64_t size_bytes_ = 0;
   void* mapping_ = nullptr;
 };
 
-// Where the external data that a model names lies. Throws Error if that is outside the model's folder.
-std::filesystem::path external_path(const std::filesystem::path& model, std::string_view location);
-
-}  // namespace headrace::onnx
+}  // namespace headrace::os

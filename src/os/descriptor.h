@@ -1,14 +1,12 @@
 // The owner of a file descriptor.
 #pragma once
 
-#include <unistd.h>
-
 #include <cerrno>
 #include <string>
 #include <system_error>
 #include <utility>
 
-namespace headrace::speech {
+namespace headrace::os {
 
 class Descriptor {
  public:
@@ -18,9 +16,7 @@ class Descriptor {
     std::swap(number_, other.number_);
     return *this;
   }
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
+  ~Descriptor();
 
   int get() const { return number_; }
   explicit operator bool() const { return number_ >= 0; }
@@ -31,4 +27,4 @@ class Descriptor {
 
 inline std::string describe_errno(int error = errno) { return std::generic_category().message(error); }
 
-}  // namespace headrace::speech
+}  // namespace headrace::os

@@ -1,4 +1,4 @@
-#include "core/available_memory.h"
+#include "os/available_memory.h"
 
 #include <algorithm>
 #include <fstream>
@@ -7,7 +7,7 @@
 #include <sstream>
 #include <string>
 
-namespace headrace {
+namespace headrace::os {
 namespace {
 
 using std::filesystem::path;
@@ -74,4 +74,4 @@ int64_t available_memory_bytes(const path& root, Swap swap) {
       {machine_bytes, left_in_groups(root, kVersion1), left_in_groups(root, kVersion2), left_in_process(root)});
 }
 
-}  // namespace headrace
+}  // namespace headrace::os

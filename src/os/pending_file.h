@@ -3,9 +3,9 @@
 
 #include <filesystem>
 
-#include "speech/descriptor.h"
+#include "os/descriptor.h"
 
-namespace headrace::speech {
+namespace headrace::os {
 
 // Where the file system allows, it has no name at all until then, so even a killed process leaves nothing behind.
 class PendingFile {
@@ -14,6 +14,8 @@ class PendingFile {
   ~PendingFile();
 
   int descriptor() const { return descriptor_.get(); }
+  // Moves the descriptor's position to the start.
+  void rewind() const;
   void commit();
   [[noreturn]] void fail(const std::string& cause) const;
 
@@ -24,4 +26,4 @@ class PendingFile {
   Descriptor descriptor_;
 };
 
-}  // namespace headrace::speech
+}  // namespace headrace::os

@@ -1,15 +1,13 @@
 // A program that is talked to in lines, through its standard input and output.
 #pragma once
 
-#include <sys/types.h>
-
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "speech/descriptor.h"
+#include "os/descriptor.h"
 
-namespace headrace::speech {
+namespace headrace::os {
 
 class ChildProcess {
  public:
@@ -24,14 +22,14 @@ class ChildProcess {
   // The start of what it has written to standard error.
   std::string complaints() const;
   // False in a forked copy of the process that started it, which must not share the conversation.
-  bool is_ours() const { return parent_ == getpid(); }
+  bool is_ours() const;
 
  private:
   Descriptor socket_;
   Descriptor complaints_;
-  pid_t parent_ = getpid();
-  pid_t child_ = 0;
+  int parent_;
+  int child_ = 0;
   std::string received_;
 };
 
-}  // namespace headrace::speech
+}  // namespace headrace::os

@@ -1,15 +1,16 @@
-#include "speech/audio/pending_file.h"
+#include "os/pending_file.h"
 
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <random>
 
 #include "core/error.h"
 
-namespace headrace::speech {
+namespace headrace::os {
 
 namespace fs = std::filesystem;
 
@@ -40,6 +41,10 @@ PendingFile::~PendingFile() {
   if (has_name_) unlink(temporary_.c_str());
 }
 
+void PendingFile::rewind() const {
+  if (lseek(descriptor(), 0, SEEK_SET) != 0) fail(describe_errno());
+}
+
 void PendingFile::commit() {
   if (fsync(descriptor()) != 0) fail(describe_errno());
   if (!has_name_) {
@@ -55,4 +60,4 @@ void PendingFile::fail(const std::string& cause) const {
   throw Error(fmt::format("Cannot write {}: {}.", target_.native(), cause));
 }
 
-}  // namespace headrace::speech
+}  // namespace headrace::os

@@ -1,4 +1,4 @@
-#include "speech/phonemes/child_process.h"
+#include "os/child_process.h"
 
 #include <fcntl.h>
 #include <poll.h>
@@ -6,10 +6,11 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <csignal>
 
-namespace headrace::speech {
+namespace headrace::os {
 namespace {
 
 // Moved above 2, since a process with a closed standard stream would otherwise be given that number.
@@ -22,7 +23,7 @@ Descriptor own(int number) {
 
 }  // namespace
 
-ChildProcess::ChildProcess(const std::vector<std::string>& command) {
+ChildProcess::ChildProcess(const std::vector<std::string>& command) : parent_(getpid()) {
   // A socket, because writing to a pipe whose reader has died would raise SIGPIPE in the host program.
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
@@ -59,6 +60,8 @@ ChildProcess::~ChildProcess() {
   }
 }
 
+bool ChildProcess::is_ours() const { return parent_ == getpid(); }
+
 void ChildProcess::write(std::string_view text) {
   while (!text.empty()) {
     const ssize_t sent = send(socket_.get(), text.data(), text.size(), MSG_NOSIGNAL);
@@ -90,4 +93,4 @@ std::string ChildProcess::complaints() const {
   return text;
 }
 
-}  // namespace headrace::speech
+}  // namespace headrace::os

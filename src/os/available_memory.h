@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 
-namespace headrace {
+namespace headrace::os {
 
 enum class Swap { kIncluded, kExcluded };
 
@@ -12,4 +12,4 @@ enum class Swap { kIncluded, kExcluded };
 // data, leave. Page cache counts as free. `root` is the folder that holds proc/ and sys/.
 int64_t available_memory_bytes(const std::filesystem::path& root = "/", Swap swap = Swap::kIncluded);
 
-}  // namespace headrace
+}  // namespace headrace::os

@@ -1,0 +1,46 @@
+# Puts the licences of what the extension contains into its wheel. NOTICE lists them.
+if(NOT SKBUILD)
+  return()
+endif()
+
+# The first file that any of the patterns matches: in a source that was fetched, or where a package has it.
+function(ship_licence name)
+  foreach(pattern IN LISTS ARGN)
+    file(GLOB found ${pattern})
+    if(found)
+      list(GET found 0 first)
+      file(REAL_PATH ${first} first)
+      install(FILES ${first} DESTINATION headrace/licenses RENAME ${name}.txt COMPONENT python)
+      return()
+    endif()
+  endforeach()
+  if(HEADRACE_PORTABLE)
+    message(FATAL_ERROR "The licence of ${name} was not found, so this wheel could not be passed on.")
+  endif()
+endfunction()
+
+set(fetched ${FETCHCONTENT_BASE_DIR})
+ship_licence(fmt ${fetched}/fmt-src/LICENSE* /usr/share/doc/libfmt-dev/copyright)
+ship_licence(highway ${fetched}/hwy-src/LICENSE /usr/share/doc/libhwy-dev/copyright)
+ship_licence(json ${fetched}/nlohmann_json-src/LICENSE.MIT /usr/share/doc/nlohmann-json3-dev/copyright)
+ship_licence(nanobind ${nanobind_DIR}/../../nanobind-*.dist-info/licenses/LICENSE)
+ship_licence(protozero ${fetched}/protozero-src/LICENSE.md /usr/share/doc/libprotozero-dev/copyright)
+ship_licence(utf8proc ${fetched}/utf8proc-src/LICENSE.md /usr/share/doc/libutf8proc-dev/copyright)
+if(TARGET headrace_vulkan)
+  ship_licence(vulkan-headers /usr/share/doc/libvulkan-dev/copyright ${PROJECT_SOURCE_DIR}/LICENSE)
+endif()
+if(HEADRACE_CUDA)
+  cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_folder)
+  ship_licence(cuda-runtime ${HEADRACE_CUDA_LICENCE} ${nvcc_folder}/../EULA.txt
+    ${nvcc_folder}/../*/nvidia_cuda_runtime-*/licenses/* ${nvcc_folder}/../../../nvidia_cuda_runtime-*/licenses/*)
+endif()
+
+# For a machine with no OpenMP library; see python/headrace/openmp.py.
+if(HEADRACE_PORTABLE)
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libgomp.so.1
+    OUTPUT_VARIABLE libgomp OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  file(REAL_PATH ${libgomp} libgomp)
+  install(FILES ${libgomp} DESTINATION headrace/spare RENAME libgomp.so.1 COMPONENT python)
+  ship_licence(libgomp /usr/share/doc/libgomp1/copyright)
+  ship_licence(GPL-3.0 /usr/share/common-licenses/GPL-3)
+endif()

@@ -1,0 +1,13 @@
+// The running process, and the processor under it.
+#pragma once
+
+#include <string>
+
+namespace headrace::os {
+
+std::string processor_name();
+
+// Has `prepare` called before every later fork.
+void call_before_forks(void (*prepare)());
+
+}  // namespace headrace::os

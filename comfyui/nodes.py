@@ -1,15 +1,19 @@
-"""The nodes as ComfyUI sees them. Where Headrace cannot be imported they pass their input on, so workflows run."""
+"""The nodes as ComfyUI sees them. Where Headrace cannot be used they pass their input on, so workflows run."""
 
 import logging
 from typing import Any
 
 try:
-    from . import engines, model, vae
+    import headrace
+
+    if not (reason := headrace.obstacle()):
+        from . import engines, model, vae
 except ImportError as error:
     PROBLEM = f"Headrace cannot be loaded ({error}), so its nodes do nothing. Install it into ComfyUI's own Python."
-    logging.warning(PROBLEM)
 else:
-    PROBLEM = ""
+    PROBLEM = f"{reason} Until then, its nodes do nothing." if reason else ""
+if PROBLEM:
+    logging.warning(PROBLEM)
 
 _SETTINGS = {
     "memory_budget": (

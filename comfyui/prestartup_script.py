@@ -9,9 +9,11 @@ import os
 if (setting := os.environ.get("HEADRACE_SPILL", "0")) not in ("", "0"):
     from comfy.cli_args import args
 
-    import headrace
+    import headrace.obstacles
 
-    headrace.spill.enable(host_limit=None if setting == "1" else setting)
-    # Each of these is another allocator, which would compete for the card.
-    args.enable_dynamic_vram, args.disable_dynamic_vram, args.cuda_malloc = False, True, False
-    logging.info("Headrace: spilling to host memory is on; dynamic VRAM and cudaMallocAsync are off.")
+    # The nodes say what the obstacle is, when they are loaded.
+    if not headrace.obstacles.known_without_torch():
+        headrace.spill.enable(host_limit=None if setting == "1" else setting)
+        # Each of these is another allocator, which would compete for the card.
+        args.enable_dynamic_vram, args.disable_dynamic_vram, args.cuda_malloc = False, True, False
+        logging.info("Headrace: spilling to host memory is on; dynamic VRAM and cudaMallocAsync are off.")

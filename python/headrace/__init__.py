@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from headrace import spill
 from headrace.errors import (
+    EXTENSION_FAILURE,
     DeviceError,
     Error,
     HeadraceWarning,
@@ -13,6 +13,12 @@ from headrace.errors import (
     ShapeError,
     UsageError,
 )
+from headrace.obstacles import MissingExtension, obstacle
+
+if EXTENSION_FAILURE:
+    globals()["_core"] = MissingExtension()
+
+from headrace import spill
 
 if TYPE_CHECKING:
     from headrace.api import accelerate, refresh, report, restore
@@ -40,6 +46,7 @@ __all__ = [
     "accelerate",
     "attention",
     "check",
+    "obstacle",
     "profiling",
     "refresh",
     "report",
@@ -62,11 +69,16 @@ _MODULE_OF = {
     "Model": "model",
     "Voice": "voice",
 }
+_NEED_THE_ENGINE_IN_TORCH = ("api", "comparison", "profiler", "standalone_attention")
 
 
 def __getattr__(name: str) -> object:
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'headrace' has no attribute {name!r}")
+    if _MODULE_OF[name] in _NEED_THE_ENGINE_IN_TORCH and (reason := obstacle()):
+        from headrace.stand_ins import StandIns
+
+        return getattr(StandIns(reason), name)
     return getattr(importlib.import_module(f"headrace.{_MODULE_OF[name]}"), name)
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from headrace import compile_backend, devices, hosts, spill
+from headrace import compile_backend, devices, hosts, obstacles, spill
 from headrace.attachment import Attachment, attachment_of
 from headrace.budget import WHAT_IS_FREE, Budget, Tenancy
 from headrace.capture.recorder import ORDINARY_TYPES
@@ -17,6 +17,7 @@ from headrace.rehearsal import Rehearsal, denoisers_of
 from headrace.reporting import Report
 from headrace.runner import Runner
 from headrace.sizes import parse_bytes
+from headrace.stand_ins import StandIns
 
 T = TypeVar("T")
 
@@ -40,6 +41,9 @@ def accelerate(
             be made to fit raises OutOfMemoryError before it starts. By default, calls fit into what is free.
         replay: False runs the model's Python on every call, for models that read or write global variables.
     """
+    if reason := obstacle_for(target):
+        StandIns(reason).accelerate(target, device=device)
+        return target
     # TorchScript runs where capture cannot see it.
     models = [model for model in hosts.models_of(target).values() if not isinstance(model, torch.jit.ScriptModule)]
     budget = WHAT_IS_FREE if memory_budget is None else Budget(parse_bytes(memory_budget))
@@ -70,6 +74,10 @@ def accelerate(
     for model in tenancies.keys() & denoisers_of(target):
         tenancies[model].before_call = Rehearsal(target)
     return target
+
+
+def obstacle_for(target: object) -> str | None:
+    return obstacles.obstacle_in(module for _, module in hosts.modules_of(target))
 
 
 def _release_weights(model: torch.nn.Module) -> None:
@@ -128,6 +136,8 @@ def report(target: object, /) -> Report:
     ):
         reports["torch.compile"] = compile_backend.REPORT
     if not reports:
+        if not is_compiled_function and (reason := obstacle_for(target)):
+            return StandIns(reason).report(target)
         raise UsageError(f"This {type(target).__name__} is not accelerated. Call headrace.accelerate on it first.")
     for runner in runners.values():
         if runner.tenancy:

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from headrace import api, hosts, measure
+from headrace.errors import Error
 from headrace.hosts import home_device
 from headrace.sizes import format_bytes
 
@@ -69,6 +70,8 @@ def check(target: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     of the tensor arguments. Generators and running statistics are left as they were, and so is a target that was not
     accelerated.
     """
+    if reason := api.obstacle_for(target):
+        raise Error(reason)
     places = [home_device(model) for model in hosts.models_of(target).values()]
     places += [leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     device = next((place for place in places if place.type != "cpu"), torch.device("cpu"))

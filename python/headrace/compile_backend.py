@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from headrace.programs import Policy
+from headrace.obstacles import obstacle, warn_once
 from headrace.reporting import Report
-from headrace.runner import Runner
 
 _SIGNS_OF_COMPILING = ("_orig_mod", "_torchdynamo_orig_callable", "_compiled_call_impl")
 
@@ -28,6 +27,12 @@ class CompiledGraph(torch.nn.Module):
 
 
 def compile_graph(graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
+    if reason := obstacle():
+        warn_once(reason)
+        return graph.forward
+    from headrace.programs import Policy
+    from headrace.runner import Runner
+
     runner = Runner(CompiledGraph(graph), Policy(), replay=True, report=REPORT)
 
     def run(*args: Any) -> Any:

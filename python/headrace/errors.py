@@ -1,8 +1,27 @@
 """Headrace's errors and its warning. Every error derives from Error."""
 
-from headrace._core import DeviceError, Error, OutOfMemoryError, OutOfRangeError, ShapeError
+from typing import TYPE_CHECKING
+
+from headrace import openmp
 
 __all__ = ["DeviceError", "Error", "HeadraceWarning", "OutOfMemoryError", "OutOfRangeError", "ShapeError", "UsageError"]
+
+EXTENSION_FAILURE: str | None = None
+"""Why the compiled extension did not load. The package still does, so that a program can go on without it."""
+
+openmp.load()
+try:
+    from headrace._core import DeviceError, Error, OutOfMemoryError, OutOfRangeError, ShapeError
+except ImportError as failure:
+    EXTENSION_FAILURE = (
+        f"Headrace's compiled extension does not load ({failure}). Install Headrace again, with this Python's pip."
+    )
+    if not TYPE_CHECKING:
+        Error = type("Error", (RuntimeError,), {})
+        DeviceError = type("DeviceError", (Error,), {})
+        OutOfMemoryError = type("OutOfMemoryError", (Error,), {})
+        OutOfRangeError = type("OutOfRangeError", (Error, IndexError), {})
+        ShapeError = type("ShapeError", (Error,), {})
 
 
 class UsageError(Error, ValueError):

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from headrace import _core
-from headrace.errors import DeviceError, HeadraceWarning
+from headrace import _core, obstacles
+from headrace.errors import EXTENSION_FAILURE, DeviceError, HeadraceWarning
 from headrace.import_hook import after_import
 from headrace.sizes import format_bytes, parse_bytes
 
@@ -40,6 +40,9 @@ def enable(host_limit: int | float | str | None = None) -> None:
     """
     global _is_awaiting_torch
     wanted_bytes = None if host_limit is None else parse_bytes(host_limit)
+    if reason := obstacles.known_without_torch():
+        obstacles.warn_once(reason)
+        return
     _core.spill_set_host_limit(wanted_bytes)
     if wanted_bytes is not None and (limit_bytes := _core.spill_host_limit()) < wanted_bytes:
         _warn(f"host_limit is {format_bytes(wanted_bytes)}, but only {format_bytes(limit_bytes)} can be had")
@@ -50,6 +53,8 @@ def enable(host_limit: int | float | str | None = None) -> None:
 
 def status(device_index: int = 0) -> Status:
     """The peak and the total are reset along with those of `torch.cuda.memory_stats`."""
+    if EXTENSION_FAILURE:
+        return Status(False, 0, 0, 0, 0, 0)
     statistics = _core.spill_memory_stats(device_index)
     spilled = statistics["spilled_bytes"]["all"]
     return Status(

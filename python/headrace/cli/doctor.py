@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from multiprocessing.connection import Connection
 
-from headrace import Error, _core
+from headrace import Error, _core, versions
 from headrace.cli.choice import best_device
 from headrace.errors import DeviceError
 from headrace.sizes import format_bytes
@@ -112,6 +112,8 @@ def _test(device: _Device) -> tuple[bool, list[str]]:
 def run(_options: argparse.Namespace) -> None:
     print(", ".join(f"{package} {_version(package)}" for package in _PACKAGES))
     print(f"Python {platform.python_version()} on {platform.platform()}")
+    for reason in filter(None, map(versions.too_old, versions.OLDEST)):
+        print(reason)
     for name in sorted(name for name in os.environ if name.startswith(_SETTINGS)):
         print(f"{name}={os.environ[name]}")
     cuda, failed = _cuda_devices(), []

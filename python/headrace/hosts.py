@@ -1,6 +1,7 @@
 """What Headrace knows of its hosts' classes. It imports none of them."""
 
 import functools
+import inspect
 import itertools
 import os
 import sys
@@ -92,9 +93,17 @@ def entry_points(model: torch.nn.Module) -> tuple[str, ...]:
 def is_library_code(code: types.CodeType) -> bool:
     """Of Python itself, the methods that it writes for a dataclass included, or of one of _LIBRARIES."""
     # transformers adds this to nn.Module as it builds its first model, and uses it only to initialise weights.
-    if code.co_qualname == "PreTrainedModel.initialize_weights.<locals>.smart_apply":
+    if code.co_name == "smart_apply" and code.co_filename.endswith(os.path.join("transformers", "modeling_utils.py")):
         return True
-    return _is_library_file(code.co_filename) or code.co_qualname.startswith("__create_fn__.")
+    return _is_library_file(code.co_filename) or _is_written_for_a_dataclass(code)
+
+
+def _is_written_for_a_dataclass(code: types.CodeType) -> bool:
+    if name := getattr(code, "co_qualname", ""):
+        return name.startswith("__create_fn__.")
+    # Python 3.10 keeps no qualified name. There, each such method starts on the second line of a text of its own.
+    is_nested_in_a_text = code.co_filename == "<string>" and bool(code.co_flags & inspect.CO_NESTED)
+    return is_nested_in_a_text and code.co_firstlineno == 2 and code.co_name.startswith("__")
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,7 +2,7 @@
 
 import copy
 import pathlib
-import tomllib
+import re
 from importlib import metadata
 
 import pytest
@@ -24,8 +24,8 @@ def backend(monkeypatch):
     """The name if the package is installed. From a bare checkout, what the name will stand for."""
     monkeypatch.setattr(compile_backend, "REPORT", Report())
     group = "torch_dynamo_backends"
-    project = tomllib.loads((pathlib.Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    declared = metadata.EntryPoint("headrace", project["entry-points"][group]["headrace"], group)
+    project = (pathlib.Path(__file__).parents[2] / "pyproject.toml").read_text()
+    declared = metadata.EntryPoint("headrace", re.search(rf'{group}]\nheadrace = "(.+)"', project)[1], group)
     yield "headrace" if metadata.entry_points(group=group, name="headrace") else declared.load()
     torch.compiler.reset()
 

@@ -68,6 +68,8 @@ class Report:
     """And between them: data, loss, optimizer and plain models."""
     fallback_ops: Counter[str] = field(default_factory=Counter)
     """Functions that PyTorch ran between native regions, and how often."""
+    fallback_reasons: dict[str, str] = field(default_factory=dict)
+    """Why, for each of them."""
     kernels: Counter[str] = field(default_factory=Counter)
     """Launches of each of the engine's kernels."""
     notes: Counter[str] = field(default_factory=Counter)
@@ -91,6 +93,7 @@ class Report:
                 "backward_passes",
             ):
                 setattr(total, name, getattr(total, name) + getattr(part, name))
+            total.fallback_reasons |= part.fallback_reasons
             for name in _PEAKS:
                 setattr(total, name, max(getattr(total, name), getattr(part, name)))
         total.backend = ", ".join(sorted({part.backend for part in models.values()} - {""}))
@@ -119,7 +122,9 @@ class Report:
             if part.backward_passes:
                 again = f", computing {part.recomputed_stretches} stretches again" if part.recomputed_stretches else ""
                 lines.append(f"{name}: {part.backward_passes} backward passes{again}")
-            lines += [f"{name}: {op} ran in PyTorch ({count}x)" for op, count in part.fallback_ops.most_common()]
+            for op, count in part.fallback_ops.most_common():
+                reason = f": {part.fallback_reasons[op]}" if op in part.fallback_reasons else ""
+                lines.append(f"{name}: {op} ran in PyTorch ({count}x){reason}")
             lines += [f"{name}: {note} ({count}x)" for note, count in part.notes.most_common()]
         if seconds := self.inside_seconds + self.outside_seconds:
             outside = f"{self.outside_seconds:.1f} s ({self.outside_seconds / seconds:.0%})"

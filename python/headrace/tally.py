@@ -30,6 +30,7 @@ class Tally:
         if recorder.obstacle is not None:
             self._report.notes[f"not replayed: {recorder.obstacle}"] += 1
         if recorder.fallback_ops:
+            self._report.fallback_reasons |= recorder.fallback_reasons
             self._warn(f"in {self._model_name}, PyTorch runs {', '.join(sorted(recorder.fallback_ops))}")
 
     def _count(self, work: Tape | Recorder) -> None:

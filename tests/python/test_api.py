@@ -15,7 +15,7 @@ import headrace
 import tiny_models
 from headrace import _core, devices
 from headrace.sizes import parse_bytes
-from helpers import assert_close, assert_native, twins
+from helpers import Lambda, assert_close, assert_native, twins
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -143,6 +143,23 @@ def test_report_totals_and_prints_each_model(device):
     assert report.calls == sum(headrace.report(model).calls for model in (pipe.unet, pipe.vae, pipe.text_encoder))
     assert report.peak_bytes > 0
     assert all(name in str(report) for name in ("unet", "vae", "text_encoder", "total"))
+
+
+@pytest.mark.filterwarnings("ignore::headrace.HeadraceWarning")
+def test_report_names_what_is_fast_what_fell_back_and_why(device):
+    def forward(self, x):
+        y = self.layer(x).cumprod(1).double()
+        return self.signal(torch.matmul(y, y.T).float()[None])
+
+    model = headrace.accelerate(Lambda(forward, layer=nn.Linear(8, 8), signal=nn.Conv1d(4, 4, 3)).to(device))
+    with torch.enable_grad():
+        model(torch.randn(4, 8, device=device))
+    report = headrace.report(model)
+    assert any(name.startswith("linear") for name in report.kernels)
+    assert report.fallback_reasons.keys() == report.fallback_ops.keys()
+    assert "cumprod ran in PyTorch (1x): the engine has no rule for it" in str(report)
+    assert "does not cover these arguments (float64" in report.fallback_reasons["matmul"]
+    assert "(float32, with gradients)" in report.fallback_reasons["conv1d"]
 
 
 @pytest.mark.parametrize("accelerated", [True, False])

@@ -74,6 +74,7 @@ class Recorder:
         self.steps: list[Step] = []
         self.native_ops = 0
         self.fallback_ops: Counter[str] = Counter()
+        self.fallback_reasons: dict[str, str] = {}
         self.obstacle: str | None = None
         """The first reason found why this call cannot be replayed."""
         self.has_proxies = False
@@ -105,6 +106,10 @@ class Recorder:
         for snapshot, place in ((model_state, "the model holds"), (call, "an argument is")):
             if snapshot.opaque is not None:
                 self.forbid_replay(f"{place} a {snapshot.opaque.__name__}, whose state cannot be watched")
+
+    def note_fallback(self, name: str, reason: str) -> None:
+        self.fallback_ops[name] += 1
+        self.fallback_reasons[name] = reason
 
     def forbid_replay(self, reason: str) -> None:
         self.obstacle = self.obstacle or reason

@@ -234,7 +234,7 @@ class Region:
         output = function(*args)
         root.real = output if holder is None else become_real(holder, output)
         if not functions.only_moves_memory(function, [output]):
-            self._recorder.fallback_ops[functions.name_of(function)] += 1
+            self._recorder.note_fallback(functions.name_of(function), f"the engine cannot hold its {output.dtype}")
         self._recorder.add_torch_step(function, args, {}, [root.real])
 
     def _make_view(self, placeholder: Placeholder) -> None:

@@ -62,6 +62,15 @@ def forbid_replay(reason: str) -> None:
         _thread.recorder.forbid_replay(reason)
 
 
+def _why_no_rule_ran(func: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> str:
+    if not any(func in table for table in _TABLES):
+        return "the engine has no rule for it"
+    traits = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        traits.append("with gradients")
+    return f"the engine's rule does not cover these arguments ({', '.join(traits)})"
+
+
 def _leave_modes_above(depth: int) -> None:
     while torch._C._len_torch_function_stack() > depth:
         torch._C._pop_torch_function_stack()
@@ -133,7 +142,7 @@ class Tracer(TorchFunctionMode):
                 with self._lock:
                     self._flush()
                 self._streams.meet_current()
-                return self._call_pytorch(func, args, kwargs)
+                return self._call_pytorch(func, args, kwargs, "it was called on a second CUDA stream")
             for table in _TABLES:
                 if rule := table.get(func):
                     with self._lock:
@@ -273,9 +282,11 @@ class Tracer(TorchFunctionMode):
             self._failure = failure
             raise
 
-    def _call_pytorch(self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if reason := functions.CHANGED_BY_CAPTURE.get(func):
-            raise CannotTraceError(reason)
+    def _call_pytorch(
+        self, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], reason: str | None = None
+    ) -> Any:
+        if reason_for_plain := functions.CHANGED_BY_CAPTURE.get(func):
+            raise CannotTraceError(reason_for_plain)
         if self._recorder.has_gradients and func in autograd.DIFFERENTIATE:
             raise CannotTraceError("it computes gradients inside its forward pass")
         operands = list(tensors_in((args, kwargs)))
@@ -302,6 +313,6 @@ class Tracer(TorchFunctionMode):
         # Work on another device, such as a time step kept on the CPU, is none that the engine could have done.
         is_here = on_device or (not operands and results[0].device == self.device)
         if (writes or results) and is_here and not functions.only_moves_memory(func, [*operands, *results]):
-            self._recorder.fallback_ops[name] += 1
+            self._recorder.note_fallback(name, reason or _why_no_rule_ran(func, [*operands, *results]))
         self._recorder.add_torch_step(func, args, kwargs, results)
         return result

@@ -18,8 +18,8 @@ namespace headrace {
 namespace {
 
 // A context variable that may hold a host's function, which raises to cancel a run. It lives as long as the process.
-PyObject* cancel_check() {
-  static PyObject* const variable = PyContextVar_New("cancel_check", nullptr);
+nb::handle cancel_check() {
+  static const nb::handle variable = nb::module_::import_("contextvars").attr("ContextVar")("cancel_check").release();
   return variable;
 }
 
@@ -30,9 +30,9 @@ std::function<void()> signal_poll() {
   return [next = Clock::now() + kInterval, kInterval]() mutable {
     if (Clock::now() < next) return;
     const nb::gil_scoped_acquire gil;
-    PyObject* check = nullptr;
-    if (PyErr_CheckSignals() != 0 || PyContextVar_Get(cancel_check(), nullptr, &check) != 0) throw nb::python_error();
-    if (check != nullptr) nb::steal(check)();
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    const nb::object check = cancel_check().attr("get")(nb::none());
+    if (!check.is_none()) check();
     next = Clock::now() + kInterval;
   };
 }

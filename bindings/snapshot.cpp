@@ -23,8 +23,10 @@ enum class Reading : uint8_t { kIgnored, kIdentity, kOpaque, kTensor, kBuffer, k
 constexpr int kMaxDepth = 500;
 constexpr uint64_t kOddConstant = 0xA0761D6478BD642F;
 // Guesses at where things lie, which serve only to prefetch them: how far before an instance its dict's address is,
-// and the sizes of a dict, of its table and of what a tensor's first field points to.
+// which of a dict's words point to its keys and values, and the sizes of a dict, of its table and of what a tensor's
+// first field points to.
 constexpr size_t kDictPointerBytes = 24;
+constexpr size_t kDictKeysWord = 4, kDictValuesWord = 5;
 constexpr size_t kDictBytes = 80, kDictHeaderBytes = 128, kDictEntryBytes = 16;
 constexpr size_t kTensorBytes = 256;
 
@@ -78,6 +80,12 @@ class Walker {
     snapshot.digest = digest_.bytes();
   }
 
+  static void learn_interpreter() {
+    ordered_dict_type_ = builtin_type("collections", "OrderedDict");
+    function_type_ = builtin_type("types", "FunctionType");
+    dict_words_ = nb::cast<size_t>(nb::dict().type().attr("__basicsize__")) / sizeof(void*);
+  }
+
  private:
   struct Rule {
     Reading reading;
@@ -86,17 +94,14 @@ class Walker {
     bool is_class_added = false;
   };
 
-  static uint64_t hash_of(PyObject* text) {
-    const Py_hash_t known = reinterpret_cast<PyASCIIObject*>(text)->hash;
-    return known != -1 ? known : PyObject_Hash(text);
-  }
+  static uint64_t hash_of(PyObject* text) { return PyObject_Hash(text); }
 
   // A word that says all about the object, or 0. Most of a module's attributes are empty tables of hooks.
   static uint64_t summary_of(PyObject* object) {
     const PyTypeObject* const type = Py_TYPE(object);
-    if (type == &PyODict_Type || type == &PyDict_Type) return PyDict_GET_SIZE(object) == 0 ? 'd' : 0;
+    if (type == ordered_dict_type_ || type == &PyDict_Type) return PyDict_Size(object) == 0 ? 'd' : 0;
     if (object == Py_None || type == &PyBool_Type) return reinterpret_cast<uintptr_t>(object);
-    return type == &PySet_Type && PySet_GET_SIZE(object) == 0 ? 'e' : 0;
+    return type == &PySet_Type && PySet_Size(object) == 0 ? 'e' : 0;
   }
 
   void walk(nb::handle handle) {
@@ -104,7 +109,7 @@ class Walker {
     const PyTypeObject* const type = Py_TYPE(object);
     if (type == &PyUnicode_Type) return digest_.add('s', hash_of(object));
     if (const uint64_t summary = summary_of(object)) return digest_.add(summary);
-    if (type == &PyFloat_Type) return digest_.add('f', std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(object)));
+    if (type == &PyFloat_Type) return digest_.add('f', std::bit_cast<uint64_t>(PyFloat_AsDouble(object)));
     if (type == &PyLong_Type) return add_integer(handle);
     if (depth_ == kMaxDepth) return add_opaque(handle);
     // Another thread can run whenever the walk calls Python, and drop what it is reading.
@@ -128,9 +133,9 @@ class Walker {
 
   void add_tuple(nb::handle tuple) {
     if (!PyTuple_Check(tuple.ptr())) return add_opaque(tuple);
-    const Py_ssize_t size = PyTuple_GET_SIZE(tuple.ptr());
+    const Py_ssize_t size = PyTuple_Size(tuple.ptr());
     digest_.add('t', size);
-    for (Py_ssize_t i = 0; i < size; ++i) walk(PyTuple_GET_ITEM(tuple.ptr(), i));
+    for (Py_ssize_t i = 0; i < size; ++i) walk(PyTuple_GetItem(tuple.ptr(), i));
   }
 
   // True the first time. An anchored object outlives the digest, so no other can take its address.
@@ -158,7 +163,7 @@ class Walker {
     for (const nb::handle item : items) {
       const nb::handle name = PyTuple_GetItem(item.ptr(), 0);
       const nb::handle value = PyTuple_GetItem(item.ptr(), 1);
-      if (std::string_view(nb::str(name).c_str()).starts_with("__") && !PyFunction_Check(value.ptr())) continue;
+      if (std::string_view(nb::str(name).c_str()).starts_with("__") && Py_TYPE(value.ptr()) != function_type_) continue;
       walk(name);
       // A class that is merely named, such as a model's config class, has no say in the call.
       PyType_Check(value.ptr()) ? static_cast<void>(add_identity(value)) : walk(value);
@@ -213,10 +218,12 @@ class Walker {
   }
 
   void add_entries(PyObject* dict) {
-    const auto* table = reinterpret_cast<const PyDictObject*>(dict);
     trail_.pass(dict, kDictBytes);
-    const void* entries = table->ma_values != nullptr ? static_cast<void*>(table->ma_values) : table->ma_keys;
-    trail_.pass(entries, kDictHeaderBytes + table->ma_used * kDictEntryBytes);
+    if (dict_words_ > kDictValuesWord) {
+      const auto* words = reinterpret_cast<const void* const*>(dict);
+      const void* entries = words[kDictValuesWord] != nullptr ? words[kDictValuesWord] : words[kDictKeysWord];
+      trail_.pass(entries, kDictHeaderBytes + PyDict_Size(dict) * kDictEntryBytes);
+    }
     PyObject* key = nullptr;
     PyObject* value = nullptr;
     for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value) != 0;) {
@@ -289,6 +296,14 @@ class Walker {
 
   static nb::object interned(const char* name) { return nb::steal(PyUnicode_InternFromString(name)); }
 
+  // For types that the stable ABI does not name. They live as long as the interpreter.
+  static const PyTypeObject* builtin_type(const char* module, const char* name) {
+    return reinterpret_cast<PyTypeObject*>(nb::object(nb::module_::import_(module).attr(name)).ptr());
+  }
+
+  static inline const PyTypeObject *ordered_dict_type_ = nullptr, *function_type_ = nullptr;
+  static inline size_t dict_words_ = 0;
+
   Snapshot& snapshot_;
   nb::handle classify_;
   TrailFollower trail_;
@@ -312,6 +327,7 @@ class Walker {
 }  // namespace
 
 void bind_snapshot(nb::module_& module) {
+  Walker::learn_interpreter();
   nb::enum_<Reading>(module, "Reading")
       .value("IGNORED", Reading::kIgnored)
       .value("IDENTITY", Reading::kIdentity)

@@ -31,7 +31,7 @@ if(TARGET headrace_vulkan)
 endif()
 if(HEADRACE_CUDA)
   cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_folder)
-  ship_licence(cuda-runtime ${HEADRACE_CUDA_LICENCE} ${nvcc_folder}/../EULA.txt
+  ship_licence(cuda-runtime $ENV{HEADRACE_CUDA_LICENCE} ${nvcc_folder}/../EULA.txt
     ${nvcc_folder}/../*/nvidia_cuda_runtime-*/licenses/* ${nvcc_folder}/../../../nvidia_cuda_runtime-*/licenses/*)
 endif()
 

@@ -43,8 +43,8 @@ pip_install() {
 
 find_python() {
   local python
-  for python in "${PYTHON:-python3}" python3.{14,13,12,11}; do
-    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+  for python in "${PYTHON:-python3}" python3.{14,13,12,11,10}; do
+    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then
       echo "$python"
       return
     fi
@@ -56,7 +56,7 @@ prepare_system() {
   local python libraries
   have "${CXX:-c++}" || require_packages g++
   find_python >/dev/null || apt_install python3 || true
-  python=$(find_python) || stop "this needs Python 3.11 or later. Install it, or name it in PYTHON."
+  python=$(find_python) || stop "this needs Python 3.10 or later. Install it, or name it in PYTHON."
   "$python" -c 'import ensurepip' 2>/dev/null || require_packages python3-venv
   "$python" -c 'import os, sys, sysconfig; sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
     require_packages python3-dev
@@ -84,20 +84,18 @@ install_python_packages() {
   wanted="$root $(cksum <"$root/pyproject.toml")"
   [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
   [[ -x $venv/bin/headrace ]] || say "Setting up Headrace in $venv; on 2 cores this takes about 10 minutes, once."
-  if [[ $1 != speech ]] && ! compgen -G "$venv/lib/python*/site-packages/torch" >/dev/null; then
+  if [[ $1 != speech && $1 != release && $1 != lint ]] && ! compgen -G "$venv/lib/python*/site-packages/torch" >/dev/null; then
     say "  Download: about 3 GB from PyPI (PyTorch, its CUDA libraries, diffusers); 7 GB on disk."
     say "  The default model, stabilityai/sd-turbo, is 2.6 GB more, fetched when first used."
     say "  Memory: 2 GB for each compiler job; that model needs 8 GB of RAM, or 4 GB on a GPU."
   fi
   prepare_system
   say "Installing Python packages ($1)"
-  mapfile -t build_needs < <("$venv/bin/python" -c '
-import sys, tomllib
-print(*tomllib.load(sys.stdin.buffer)["build-system"]["requires"], sep="\n")' <"$root/pyproject.toml")
+  mapfile -t build_needs < <(sed -n '/^requires = \[/,/^]/s/^  "\(.*\)",$/\1/p' "$root/pyproject.toml")
   # DeepSpeed, which the tests use, has no wheel, and older setuptools cannot make one.
   pip_install 'pip>=23.1' 'setuptools>=70.1' 'cmake>=3.25' ninja "${build_needs[@]}"
   # No CMake here: build_native makes the extension, in the tree that the C++ tests share.
-  pip_install --no-build-isolation --config-settings wheel.cmake=false --editable "$root[$1]"
+  pip_install --no-build-isolation --config-settings={wheel.cmake=false,wheel.platlib=true} --editable "$root[$1]"
   # The tests use only its model, which needs none of its text front end's many packages.
   [[ $1 != *test* ]] || pip_install --no-deps 'kokoro==0.9.4'
   echo "$wanted" >"$stamp"
@@ -201,8 +199,11 @@ build_native() {
   fi
   # Silent when there is nothing to compile.
   ninja -C "$build" -j "$(compiler_jobs)" "$1" | sed -u '/^ninja: \(Entering\|no work\)/d; /Re-checking globbed/d' >&2
+  # Python would prefer an extension that was built for one of its versions alone.
+  rm -f "$root"/python/headrace/_core.cpython-*.so
   cmake --install "$build" --component python --prefix "$root/python" >/dev/null
 }
 
-[[ $(uname -s) == Linux ]] || stop "Headrace runs on Linux only for now. On Windows, use WSL 2."
+[[ $(uname -s) == Linux ]] ||
+  stop "Headrace runs on Linux only: it has not been built or tested on Windows or macOS. On Windows, use WSL 2."
 export PATH=$venv/bin:$PATH

@@ -113,8 +113,7 @@ class FixedPages final : public Pages {
         ignore(status);
         throw OutOfMemoryError(
             fmt::format("The driver would not pin {} MiB more of host memory, for what does not fit on the GPU. WSL 2 "
-                        "pins less than "
-                        "Linux does. Raise memory_budget, or use the host's own offloading.",
+                        "pins less than Linux does. Raise memory_budget, or use the host's own offloading.",
                         ceil_div(bytes, 1 << 20)));
       }
       check(status, "pinning host memory");

@@ -13,7 +13,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -84,7 +84,7 @@ class Server:
         with (folder / "log").open("w") as log:
             self._process = subprocess.Popen(command, stdout=log, stderr=log, env=variables)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Server":
         def answers() -> Any:
             with contextlib.suppress(urllib.error.URLError):
                 return self.ask("system_stats")

@@ -9,7 +9,7 @@ function(add_test_program name folder)
   if(NOT sources)
     return()
   endif()
-  add_executable(${name} ${sources})
+  add_executable(${name} ${sources} openmp_for_tsan.cpp)
   # The loops that take time are in the support library, and test bodies compile three times faster like this.
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE headrace_test_support GTest::gtest_main)

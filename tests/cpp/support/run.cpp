@@ -46,7 +46,8 @@ GraphCase single_op_case(const Op& op, const Operands& operands) {
   return result;
 }
 
-RunResult run_graph(const std::shared_ptr<Device>& device, const GraphCase& graph_case) {
+RunResult run_graph(const std::shared_ptr<Device>& device, const GraphCase& graph_case,
+                    std::optional<int64_t> arena_limit_bytes) {
   const Graph& graph = graph_case.graph;
   Workspace workspace(device->backend());
   std::vector<Workspace::Id> inputs(graph.input_count());
@@ -60,7 +61,7 @@ RunResult run_graph(const std::shared_ptr<Device>& device, const GraphCase& grap
     outputs.push_back(workspace.add_output({graph.dtype(output.value), graph.shape(output.value), output.strides}));
   }
 
-  Executable executable(device, graph);
+  Executable executable(device, graph, arena_limit_bytes);
   RunResult result;
   result.outputs = run_repeatedly(workspace, outputs, kRuns, [&](int /*run*/) {
     std::vector<const void*> from;
@@ -71,6 +72,7 @@ RunResult run_graph(const std::shared_ptr<Device>& device, const GraphCase& grap
   });
   for (const std::string_view name : executable.kernel_names()) result.kernels.emplace_back(name);
   result.replays = executable.replays();
+  result.arena_bytes = executable.arena_bytes();
   return result;
 }
 

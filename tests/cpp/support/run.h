@@ -23,10 +23,12 @@ struct RunResult {
   std::vector<HostTensor> outputs;
   std::vector<std::string> kernels;
   int64_t replays = 0;
+  int64_t arena_bytes = 0;
 };
 
 // Through the passes, the planner and the runtime, often enough for a recording to be made and replayed.
-RunResult run_graph(const std::shared_ptr<Device>& device, const GraphCase& graph_case);
+RunResult run_graph(const std::shared_ptr<Device>& device, const GraphCase& graph_case,
+                    std::optional<int64_t> arena_limit_bytes = {});
 
 // Where one kernel's operands and result lie.
 struct Placement {

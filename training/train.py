@@ -16,6 +16,7 @@ import headrace
 import scenes
 from architecture import TEXT_WIDTH, untrained_pipeline
 from optimizer import Optimizer
+from saving import add_older_layout
 
 Loss = Callable[[], Tensor]
 
@@ -131,6 +132,7 @@ def train(out: Path, seconds: float, device: str) -> None:
     train_unet(pipe, until)
     print(headrace.report(pipe))
     pipe.save_pretrained(out)
+    add_older_layout(out)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from headrace import embedded
 def draw(request):
     """Returns [3, height, width] in [-1, 1], as `scenes.draw` does."""
     dtype = torch.float32 if request.param == "cpu" else torch.float16
-    pipe = StableDiffusionPipeline.from_pretrained(embedded.FOLDER, dtype=dtype).to(request.param)
+    pipe = StableDiffusionPipeline.from_pretrained(embedded.FOLDER).to(request.param, dtype)
     headrace.accelerate(pipe, device=request.param)
 
     def draw(prompt):

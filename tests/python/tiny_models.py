@@ -1,5 +1,9 @@
 """Stable Diffusion's own classes, small and with seeded weights."""
 
+import json
+import tempfile
+from pathlib import Path
+
 import diffusers
 import torch
 import transformers
@@ -74,7 +78,10 @@ def tokenizer():
     letters = "abcdefghijklmnopqrstuvwxyz"
     tokens = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
     vocabulary = {token: index for index, token in enumerate(tokens)}
-    return transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=16)
+    with tempfile.TemporaryDirectory() as folder:  # transformers 4 takes only files.
+        Path(folder, "vocab.json").write_text(json.dumps(vocabulary))
+        Path(folder, "merges.txt").write_text("#version: 0.2\n")
+        return transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=16)
 
 
 def pipeline(xl=False, task="", scheduler="DDIMScheduler"):

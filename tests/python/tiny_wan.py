@@ -1,6 +1,7 @@
 """Wan 2.2's own classes, small and with seeded weights."""
 
 import diffusers
+import tokenizers
 import torch
 import transformers
 
@@ -58,7 +59,11 @@ def text_encoder():
 
 def tokenizer():
     pieces = ["<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz"]
-    return transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    vocabulary = [(piece, -1.0) for piece in pieces]
+    if transformers.__version__.startswith("4."):
+        model = tokenizers.Tokenizer(tokenizers.models.Unigram(vocabulary, unk_id=2))
+        return transformers.T5TokenizerFast(tokenizer_object=model, extra_ids=0)
+    return transformers.T5Tokenizer(vocab=vocabulary, extra_ids=0)
 
 
 def pipeline(name="WanPipeline"):

@@ -1,6 +1,7 @@
 """A loaded, accelerated pipeline with a command's settings: what making a picture and making a video share."""
 
 import argparse
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,14 @@ def _load(model: models.Model, pipeline_class: str, device: torch.device, dtype:
 
     diffusers.utils.logging.disable_progress_bar()
     transformers.utils.logging.disable_progress_bar()
+    # Older releases ignore the new name, and the old one works until 1.0.
+    dtype_name = "torch_dtype" if diffusers.__version__.startswith("0.") else "dtype"
+    variant = "fp16" if any(model.folder.glob("*/*.fp16*")) else None
     try:
-        pipe = getattr(diffusers, pipeline_class).from_pretrained(
-            model.folder,
-            variant="fp16" if any(model.folder.glob("*/*.fp16*")) else None,
-            dtype=dtype,
-        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`torch_dtype` is deprecated")
+            load = getattr(diffusers, pipeline_class).from_pretrained
+            pipe = load(model.folder, variant=variant, **{dtype_name: dtype})
         return pipe if device.type == "cpu" else pipe.to(device)
     except Exception as error:  # A damaged file can fail in any of several libraries.
         raise Error(f"cannot load {model.name}: {models.summary(error)}") from error

@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -12,29 +13,14 @@ import torch
 import headrace
 from headrace.bench import capped, changes, experiments, pipeline, rows, runner, streaming
 from headrace.bench.fidelity import Reference, require_native
+from headrace.bench.flux import FLUX
 from headrace.bench.video import WAN, WAN_VAE
-from headrace.bench.workloads import SD15, SDXL, VAE, Decode, Denoise
+from headrace.bench.workloads import SD15, SDXL, VAE
 from headrace.cli import main
+from tiny_workloads import TINY_PIPELINE, TINY_UNET, TINY_VAE
 
 CPU = torch.device("cpu")
 SIZE = (64, 48)
-TINY_UNET = Denoise(
-    SDXL.config
-    | {
-        "block_out_channels": (32, 64, 64),
-        "attention_head_dim": 1,
-        "layers_per_block": 1,
-        "transformer_layers_per_block": 1,
-        "cross_attention_dim": 32,
-        "addition_time_embed_dim": 8,
-        "projection_class_embeddings_input_dim": 64,
-    },
-    1_683_812,
-    torch.float32,
-)
-TINY_VAE = Decode(VAE.config | {"block_out_channels": (32,) * 4, "layers_per_block": 1}, 367_527, torch.float32)
-TINY_TEXT = {"hidden_size": 16, "intermediate_size": 32, "projection_dim": 16, "num_hidden_layers": 2}
-TINY_PIPELINE = pipeline.Pipeline(TINY_UNET, TINY_VAE, (TINY_TEXT, TINY_TEXT))
 TINY_EXPERIMENTS = {
     pipeline.capped_sweep: (TINY_PIPELINE, [SIZE, (40, 72)], 256 << 20, 3, 3),
     experiments.steady_call: (TINY_VAE, SIZE, 2),
@@ -67,7 +53,7 @@ def crash(_device):
 
 
 @pytest.mark.parametrize(
-    ("workload", "millions"), [(SD15, 859.5), (SDXL, 2567), (VAE, 83.65), (WAN, 5000), (WAN_VAE, 704.7)]
+    ("workload", "millions"), [(SD15, 859.5), (SDXL, 2567), (VAE, 83.65), (WAN, 5000), (WAN_VAE, 704.7), (FLUX, 11900)]
 )
 def test_workloads_have_the_published_sizes(workload, millions):
     with torch.device("meta"):
@@ -97,6 +83,13 @@ def test_the_fidelity_rule_passes_plain_and_stops_wrong_results(dtype, too_much)
     for factor in (too_much, float("nan")):
         with pytest.raises(headrace.Error, match="fidelity rule"):
             reference.check("Headrace", result * factor)
+
+
+def test_a_reference_leaves_the_model_as_it_was():
+    workload = replace(TINY_VAE, dtype=torch.bfloat16)
+    model = workload.build(CPU)
+    Reference(workload, model, workload.inputs(SIZE, CPU))
+    torch.testing.assert_close(model.state_dict(), workload.build(CPU).state_dict(), rtol=0, atol=0)
 
 
 def test_a_fallback_or_a_plain_run_is_not_timed():
@@ -164,7 +157,8 @@ def test_a_crashed_row_is_reported_and_the_others_still_run(monkeypatch, tmp_pat
     monkeypatch.setattr("headrace.bench.catalogue.ROWS", (gpu_row, crashing, working))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
-    assert main(["bench", "--breakdown", f"--json={tmp_path}/figures.json", f"--trace={tmp_path}/trace.json"]) == 1
+    files = {"json": "figures.json", "trace": "trace.json", "chart": "chart.svg"}
+    assert main(["bench", "--breakdown", *(f"--{option}={tmp_path / name}" for option, name in files.items())]) == 1
     output, errors = capsys.readouterr()
     assert "these rows failed: crashing" in errors
     assert "at least 1.15x" in output
@@ -176,3 +170,6 @@ def test_a_crashed_row_is_reported_and_the_others_still_run(monkeypatch, tmp_pat
     assert skipped["figures"][0]["verdict"] == "skipped: no GPU"
     assert failed["figures"][0]["verdict"] == "failed"
     assert done["figures"][0]["value"] == done["measurements"]["plain_ms"] / done["measurements"]["headrace_ms"]
+    plain, ours = (float(it.get("width")) for it in ElementTree.parse(tmp_path / "chart.svg").findall("{*}rect[@x]"))
+    longest = max(done["measurements"]["plain_ms"], done["measurements"]["headrace_ms"])
+    assert ours / max(plain, ours) == pytest.approx(done["measurements"]["headrace_ms"] / longest, abs=1e-3)

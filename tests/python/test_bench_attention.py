@@ -1,6 +1,6 @@
 """The attention rows of `headrace bench`, at a tiny size."""
 
-from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,13 +17,16 @@ def experiment(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(attention, "_PEERS", dict.fromkeys(attention._PEERS, SDPBackend.FLASH_ATTENTION))
         monkeypatch.setattr(attention, "_busy_us", lambda calls: {f"{side}_us": 1.0 for side in calls})
-    return lambda row: partial(attention.against, [TINY], *row.experiments[0].args[1:])(torch.device(device))
+    monkeypatch.setattr(attention, "os", SimpleNamespace(environ={}))  # This process keeps its kernels.
+    return lambda row: row.experiments[0].func([TINY], *row.experiments[0].args[1:], torch.device(device))
 
 
 @pytest.mark.parametrize("row", attention.ROWS, ids=lambda row: row.name)
 def test_each_row_measures_what_its_targets_read(row, experiment):
     tiny = experiment(row)
-    measured = {key.replace(TINY.name, sizes.name): value for sizes in attention.SIZES for key, value in tiny.items()}
+    all_sizes = row.experiments[0].args[0]
+    measured = {key.replace(TINY.name, sizes.name): value for sizes in all_sizes for key, value in tiny.items()}
+    assert attention.os.environ == ({"HEADRACE_FORCE_SM80": "1"} if row.name.endswith("sm80") else {})
     for target in row.targets:
         assert target.value(measured) > 0
         assert "Headrace" in target.sides.format_map(measured)

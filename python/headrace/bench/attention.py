@@ -1,5 +1,6 @@
 """`headrace.attention` against PyTorch's attention kernels, by the time that each keeps the GPU busy."""
 
+import os
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,7 +15,7 @@ from headrace import Error
 from headrace.bench.experiments import Measurements
 from headrace.bench.fidelity import LOW_PRECISION_FACTOR
 from headrace.bench.rows import Row, Target
-from headrace.measure import relative_error
+from headrace.measure import relative_error, timed
 from headrace.standalone_attention import REPORT
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -45,12 +46,16 @@ SIZES = (
     Sizes(2, 20, 1024, 1024, 64),
     Sizes(1, 24, 7920, 7920, 128),
 )
+WIDE_HEAD = Sizes(1, 1, 16384, 16384, 512)
+"""The VAE's."""
+_WIDE_PEERS = ("xformers", "math")  # PyTorch's other back ends refuse so wide a head.
 _PEERS = {
     "xformers": SDPBackend.EFFICIENT_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
     "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "math": SDPBackend.MATH,
 }
-_TITLES = {"xformers": "xformers' kernel", "flash": "FlashAttention-2", "cudnn": "cuDNN"}
+_TITLES = {"xformers": "xformers' kernel", "flash": "FlashAttention-2", "cudnn": "cuDNN", "math": "unfused"}
 
 
 def _attend_with(peer: str, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -104,11 +109,14 @@ def _compare(sizes: Sizes, peers: Sequence[str], backward: bool, device: torch.d
 
     calls = {peer: bound(partial(_attend_with, peer)) for peer in peers} | {"headrace": bound(headrace.attention)}
     exact = bound(partial(_attend_with, "xformers"), torch.float32)()
-    errors = {side: list(map(relative_error, call(), exact)) for side, call in calls.items()}
-    excess = max(ours / theirs for ours, theirs in zip(errors["headrace"], errors["flash"], strict=True))
+    firsts = {side: timed(call, device) for side, call in calls.items()}
+    errors = {side: list(map(relative_error, results, exact)) for side, (results, _) in firsts.items()}
+    judge = "flash" if "flash" in peers else "xformers"
+    excess = max(ours / theirs for ours, theirs in zip(errors["headrace"], errors[judge], strict=True))
     if not excess <= LOW_PRECISION_FACTOR:
-        raise Error(f"at {sizes.name}, Headrace is {excess:.2f} times as far from float32 as FlashAttention-2")
-    return _busy_us(calls) | {"error_ratio": excess}
+        raise Error(f"at {sizes.name}, Headrace is {excess:.2f} times as far from float32 as {_TITLES[judge]}")
+    first_calls = {f"{side}_first_ms": 1e3 * seconds for side, (_, seconds) in firsts.items()}
+    return _busy_us(calls) | first_calls | {"error_ratio": excess}
 
 
 def against(all_sizes: Sequence[Sizes], peers: Sequence[str], backward: bool, device: torch.device) -> Measurements:
@@ -124,6 +132,14 @@ def against(all_sizes: Sequence[Sizes], peers: Sequence[str], backward: bool, de
     return measured
 
 
+def on_sm80_path(
+    all_sizes: Sequence[Sizes], peers: Sequence[str], backward: bool, device: torch.device
+) -> Measurements:
+    """The same with the kernels of an A100 or a GeForce card. The engine must not have opened the device yet."""
+    os.environ["HEADRACE_FORCE_SM80"] = "1"
+    return against(all_sizes, peers, backward, device)
+
+
 def _speed_up(sizes: Sizes, peer: str, measured: Measurements) -> float:
     return measured[f"{sizes.name}_{peer}_us"] / measured[f"{sizes.name}_headrace_us"]
 
@@ -134,8 +150,8 @@ def _target(sizes: Sizes, peer: str, bound: float) -> Target:
     return Target(title, partial(_speed_up, sizes, peer), "x", "at least", bound, sides)
 
 
-def _times(side: str) -> str:
-    return " / ".join(f"{{{sizes.name}_{side}_us:.1f}}" for sizes in SIZES)
+def _times(side: str, unit: str = "us", all_sizes: Sequence[Sizes] = SIZES) -> str:
+    return " / ".join(f"{{{sizes.name}_{side}_{unit}:.1f}}" for sizes in all_sizes)
 
 
 ROWS = (
@@ -159,6 +175,36 @@ ROWS = (
                 1.1,
                 f"cuDNN {_times('cudnn')}, Headrace {_times('headrace')} µs",
             ),
+            Target(
+                "first call at a shape, the worst after the process's first",
+                lambda m: max(m[f"{sizes.name}_headrace_first_ms"] for sizes in SIZES[1:]),
+                " ms",
+                "at most",
+                None,
+                f"cuDNN {_times('cudnn', 'first_ms')}, Headrace {_times('headrace', 'first_ms')} ms",
+            ),
         ),
+    ),
+    Row(
+        "attention-512",
+        "cuda",
+        (partial(against, [WIDE_HEAD], _WIDE_PEERS, False),),
+        (
+            Target(
+                f"{WIDE_HEAD.name}, against PyTorch's best",
+                lambda m: min(_speed_up(WIDE_HEAD, peer, m) for peer in _WIDE_PEERS),
+                "x",
+                "at least",
+                2.5,
+                "".join(f"{_TITLES[peer]} {_times(peer, 'us', [WIDE_HEAD])}, " for peer in _WIDE_PEERS)
+                + f"Headrace {_times('headrace', 'us', [WIDE_HEAD])} µs",
+            ),
+        ),
+    ),
+    Row(
+        "attention-sm80",
+        "cuda",
+        (partial(on_sm80_path, SIZES, ("flash",), False),),
+        tuple(_target(sizes, "flash", 1) for sizes in SIZES),
     ),
 )

@@ -60,7 +60,7 @@ ROWS = (
     Row(
         "batch-ray",
         "cpu",
-        (partial(ray_overhead, 16, 24),),
+        (partial(ray_overhead, 16, 160),),
         (
             Target(
                 "a row on Ray, against in-process",

@@ -1,10 +1,10 @@
 """Every row, in the order in which they run."""
 
-from headrace.bench import attention, batches, changes, rows, spilling, vulkan
+from headrace.bench import attention, batches, changes, rows, spilling, trend, vulkan
 from headrace.bench.comfyui import rows as comfyui
+from headrace.bench.compiled import rows as compiled
 from headrace.bench.speech import rows as speech
 from headrace.bench.training import rows as training
 
-ROWS = tuple(
-    row for it in (rows, changes, comfyui, spilling, speech, training, attention, vulkan, batches) for row in it.ROWS
-)
+_GROUPS = (rows, trend, compiled, changes, comfyui, spilling, speech, training, attention, vulkan, batches)
+ROWS = tuple(row for group in _GROUPS for row in group.ROWS)

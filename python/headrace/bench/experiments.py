@@ -57,14 +57,14 @@ def median_ms(calls: Mapping[str, Call], repeats: int, device: torch.device) -> 
     }
 
 
-def _peak_mib(side: str, call: Call, device: torch.device) -> float:
+def peak_mib(side: str, call: Call, device: torch.device) -> float:
     with PeakMemory(device, arena=side == "headrace") as memory:
         call()
         call()
     return memory.bytes / 2**20
 
 
-def _check_afterwards(workload: Workload, model: nn.Module, results: Sequence[tuple[Inputs, Tensor]]) -> Measurements:
+def check_afterwards(workload: Workload, model: nn.Module, results: Sequence[tuple[Inputs, Tensor]]) -> Measurements:
     """Checks results whose check would have warmed the process up. Leaves the model plain."""
     require_native(model)
     headrace.restore(model)
@@ -88,7 +88,7 @@ def steady_call(
         "plain": partial(workload.call, plain_model, inputs),
         "headrace": partial(workload.call, model, inputs),
     }
-    measured = {f"{side}_mib": _peak_mib(side, call, device) for side, call in calls.items()}
+    measured = {f"{side}_mib": peak_mib(side, call, device) for side, call in calls.items()}
     if with_graph and device.type == "cuda":
         calls["graphed"] = graphed(calls["plain"])
     measured |= {f"{side}_error": reference.check(side, call()) for side, call in calls.items()}
@@ -107,7 +107,7 @@ def first_call(workload: Workload, size: Size, side: str, device: torch.device) 
         return workload.call(model, inputs)
 
     result, seconds = timed(start, device)
-    checked = _check_afterwards(workload, model, [(inputs, result)]) if side == "headrace" else {}
+    checked = check_afterwards(workload, model, [(inputs, result)]) if side == "headrace" else {}
     return {f"{side}_s": seconds} | checked
 
 
@@ -130,7 +130,7 @@ def unseen_sizes(workload: Workload, warm_size: Size, sizes: Sequence[Size], dev
     # Headrace goes first, so that plain cannot warm up a library for it.
     headrace_ms, results = extra_ms(headrace.accelerate(model, device=str(device)))
     plain_ms, _ = extra_ms(plain_model)
-    return {"plain_ms": plain_ms, "headrace_ms": headrace_ms} | _check_afterwards(workload, model, results)
+    return {"plain_ms": plain_ms, "headrace_ms": headrace_ms} | check_afterwards(workload, model, results)
 
 
 def size_sweep(unet: Workload, vae: Workload, sizes: Sequence[Size], side: str, device: torch.device) -> Measurements:
@@ -145,20 +145,20 @@ def size_sweep(unet: Workload, vae: Workload, sizes: Sequence[Size], side: str, 
     measured = {f"{side}_loaded_mib": used_mib(device)}
     last_results = {}
     for round_name in ("first", "second"):
-        peak_mib = 0.0
+        most_mib = 0.0
         for size in sizes:
             for name in ["unet"] * _STEPS_PER_PICTURE + ["vae"]:
                 result = workloads[name].call(models[name], workloads[name].inputs(size, device))
-                peak_mib = max(peak_mib, used_mib(device))
+                most_mib = max(most_mib, used_mib(device))
                 last_results[name] = result.cpu()
                 del result
                 if not last_results[name].isfinite().all():
                     raise Error(f"the {name} gave values that are not finite at {size[0]}x{size[1]}")
-        measured[f"{side}_{round_name}_mib"] = peak_mib
+        measured[f"{side}_{round_name}_mib"] = most_mib
 
     if side == "headrace":
         for name, workload in workloads.items():
             results = [(workload.inputs(sizes[-1], device), last_results[name].to(device))]
-            checked = _check_afterwards(workload, models[name], results)
+            checked = check_afterwards(workload, models[name], results)
             measured |= {f"{name}_{key}": value for key, value in checked.items()}
     return measured

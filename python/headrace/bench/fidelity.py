@@ -1,6 +1,5 @@
 """What a result must pass before its time counts."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,14 +27,26 @@ def tf32_off() -> Iterator[None]:
         matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
+@contextmanager
+def _in_float32(model: nn.Module) -> Iterator[None]:
+    """In place, which loses no bit, since a large model leaves no room for a float32 copy."""
+    tensors = [(it, it.dtype) for it in (*model.parameters(), *model.buffers()) if it.is_floating_point()]
+    try:
+        for tensor, _ in tensors:
+            tensor.data = tensor.data.float()
+        yield
+    finally:
+        for tensor, dtype in tensors:
+            tensor.data = tensor.data.to(dtype)
+
+
 class Reference:
     """A call's true float32 result, and how far from it the fidelity rule lets another be."""
 
     def __init__(self, workload: Workload, plain_model: nn.Module, inputs: Inputs) -> None:
         is_float32 = workload.dtype == torch.float32
-        exact_model = plain_model if is_float32 else copy.deepcopy(plain_model).float()
-        with tf32_off():
-            self._exact = workload.call(exact_model, {name: value.float() for name, value in inputs.items()})
+        with tf32_off(), _in_float32(plain_model):
+            self._exact = workload.call(plain_model, {name: value.float() for name, value in inputs.items()})
         on_gpu = self._exact.is_cuda
         if is_float32 and not (on_gpu and (allows_tf32("conv") or allows_tf32("matmul"))):
             self.limit = FLOAT32_LIMIT
@@ -43,10 +54,10 @@ class Reference:
             plain_error = relative_error(workload.call(plain_model, inputs), self._exact)
             self.limit = max(LOW_PRECISION_FACTOR * plain_error, FLOAT32_LIMIT if is_float32 else 0)
 
-    def check(self, side: str, result: Tensor) -> float:
+    def check(self, side: str, result: Tensor, leeway: float = 1) -> float:
         """Returns the result's error, or raises if that breaks the rule."""
         error = relative_error(result, self._exact)
-        if not error <= self.limit < float("inf"):  # Written so that NaN fails.
+        if not error <= leeway * self.limit < float("inf"):  # Written so that NaN fails.
             raise Error(f"{side} is {error:.2e} from float32, and the fidelity rule allows {self.limit:.2e}")
         return error
 

@@ -34,6 +34,18 @@ class Pipeline:
     vae: Workload
     text_configs: tuple[dict[str, Any], dict[str, Any]]
 
+    @property
+    def parameter_count(self) -> int:
+        """Roughly, for the text encoders."""
+        text = sum(12 * it["num_hidden_layers"] * it["hidden_size"] ** 2 for it in self.text_configs)
+        return self.unet.parameter_count + self.vae.parameter_count + text
+
+    @staticmethod
+    def settings(size: Size, steps: int) -> dict[str, Any]:
+        """The arguments of a call."""
+        seeded = {"prompt": "a lighthouse", "generator": torch.Generator().manual_seed(1)}
+        return seeded | {"width": size[0], "height": size[1], "num_inference_steps": steps}
+
     def build(self, device: torch.device) -> Any:
         import diffusers
         import transformers
@@ -71,9 +83,8 @@ def _clip(width: int, layers: int, activation: str) -> dict[str, Any]:
 SDXL_PIPELINE = Pipeline(SDXL, replace(VAE, dtype=SDXL.dtype), (_clip(768, 12, "quick_gelu"), _clip(1280, 32, "gelu")))
 
 
-def _paint(pipe: Any, size: Size, steps: int) -> Tensor:
-    settings = {"width": size[0], "height": size[1], "num_inference_steps": steps, "output_type": "pt"}
-    picture: Tensor = pipe("a lighthouse", generator=torch.Generator().manual_seed(1), **settings).images.cpu()
+def paint(pipe: Any, size: Size, steps: int) -> Tensor:
+    picture: Tensor = pipe(**Pipeline.settings(size, steps), output_type="pt").images.cpu()
     return picture
 
 
@@ -85,8 +96,8 @@ def capped_sweep(
     parts = {"unet": workload.unet, "vae": workload.vae}
     inputs = {name: part.inputs(sizes[0], device) for name, part in parts.items()}
     references = {name: Reference(part, getattr(pipe, name), inputs[name]) for name, part in parts.items()}
-    _paint(headrace.accelerate(pipe), _WARM_UP_SIZE, _WARM_UP_STEPS)
-    uncapped = [timed(partial(_paint, pipe, size, steps), device) for size in sizes]
+    paint(headrace.accelerate(pipe), _WARM_UP_SIZE, _WARM_UP_STEPS)
+    uncapped = [timed(partial(paint, pipe, size, steps), device) for size in sizes]
     del pipe
 
     errors = []
@@ -97,14 +108,14 @@ def capped_sweep(
             require_native(getattr(pipe, name))
 
     with accelerated_within(partial(workload.build, device), check, budget_bytes, device) as (pipe, held_mib):
-        _paint(pipe, _WARM_UP_SIZE, _WARM_UP_STEPS)
+        paint(pipe, _WARM_UP_SIZE, _WARM_UP_STEPS)
         capped, card_mib, own_mib, host_mib = [], [], [], []
         for turn in range(rounds):
             for size in sizes:
                 if turn == 0:
-                    capped.append(timed(partial(_paint, pipe, size, steps), device))
+                    capped.append(timed(partial(paint, pipe, size, steps), device))
                 else:
-                    _paint(pipe, size, steps=1)
+                    paint(pipe, size, steps=1)
                 card_mib.append(held_mib())
                 own_mib.append(card_mib[-1] - torch.cuda.memory_reserved() / MIB)
                 host_mib.append(used_mib(_HOST))

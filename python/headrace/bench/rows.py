@@ -25,14 +25,17 @@ class Target:
     value: Callable[[Measurements], float]
     unit: str
     comparison: Literal["at least", "at most"]
-    bound: float
+    bound: float | None
+    """None for a figure that is only reported."""
     sides: str
 
     @property
     def reach(self) -> str:
-        return f"{self.comparison} {self.bound:g}{self.unit}"
+        return "-" if self.bound is None else f"{self.comparison} {self.bound:g}{self.unit}"
 
     def is_met(self, value: float) -> bool:
+        if self.bound is None:
+            return True
         return value >= self.bound if self.comparison == "at least" else value <= self.bound
 
 
@@ -175,7 +178,7 @@ ROWS = (
         "sdxl-new-size",
         "cuda",
         (partial(unseen_sizes, SDXL, (1024, 1024), _UNSEEN),),
-        (Target("extra time at an unseen size", lambda m: m["headrace_ms"], " ms", "at most", 250, _TIMES),),
+        (Target("extra time at an unseen size", lambda m: m["headrace_ms"], " ms", "at most", 100, _TIMES),),
     ),
     Row(
         "sdxl-memory",

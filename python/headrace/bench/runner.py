@@ -1,15 +1,16 @@
 """Runs rows, each experiment in a new process: it starts clean, and its crash stops no other."""
 
 import importlib
-import multiprocessing
 import os
 import platform
 import re
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import BrokenExecutor, Future, wait
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -18,6 +19,8 @@ import torch
 from headrace import Error
 from headrace.bench.experiments import BREAKDOWNS, Measurements
 from headrace.bench.rows import Experiment, Row, Target
+from headrace.bench.stages import Room, Staged
+from headrace.bench.workers import Worker
 from headrace.breakdown import Breakdown
 
 _CPU_THREADS = 2
@@ -28,7 +31,7 @@ class Figure:
     title: str
     reach: str
     verdict: str
-    """One of "met", "missed", "failed", or "skipped:" and why."""
+    """One of "met", "missed", "reported", "failed", or "skipped:" and why."""
     value: float | None = None
     measured: str = "-"
     sides: str = "-"
@@ -77,34 +80,56 @@ def describe_machine() -> dict[str, str]:
     }
 
 
-def _prepare_process() -> None:
-    os.environ["CUDA_CACHE_DISABLE"] = "1"  # First calls must not profit from kernels cached on disk.
+def _prepare_process(scratch: Path) -> None:
+    # First calls must not profit from kernels cached on disk, be they the driver's or torch.compile's.
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
+    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
+        os.environ[name] = str(scratch / str(os.getpid()) / name.lower())
     importlib.import_module("diffusers.models.unets.unet_2d_condition")
     importlib.import_module("diffusers.models.autoencoders.autoencoder_kl")
 
 
-def _conduct(experiment: Experiment, device: str) -> Measurements:
+def _set_up(experiment: Experiment, device: str, profiles: bool) -> Callable[[], tuple[Measurements, list[Breakdown]]]:
+    """Does what need not have the machine to itself, and returns the rest."""
     if device == "cpu":
         torch.set_num_threads(_CPU_THREADS)
-    with torch.no_grad():
-        return experiment(torch.device(device))
-
-
-def _conduct_and_profile(experiment: Experiment, device: str, profiles: bool) -> tuple[Measurements, list[Breakdown]]:
+    torch.set_grad_enabled(False)
+    place = torch.device(device)
+    measure = experiment.set_up(place) if isinstance(experiment, Staged) else partial(experiment, place)
     breakdowns: list[Breakdown] = []
     if profiles:
         BREAKDOWNS.set(breakdowns)
-    return _conduct(experiment, device), breakdowns
+    return lambda: (measure(), breakdowns)
 
 
 def _figure(target: Target, measurements: Measurements) -> Figure:
     value = target.value(measurements)
-    verdict = "met" if target.is_met(value) else "missed"
+    verdict = "reported" if target.bound is None else "met" if target.is_met(value) else "missed"
     sides = target.sides.format_map(measurements)
     return Figure(target.title, target.reach, verdict, value, f"{value:.2f}{target.unit}", sides)
 
 
-def _run_row(row: Row, processes: Sequence[ProcessPoolExecutor], profiles: bool) -> Outcome:
+def waves(rows: Sequence[Row], room_on: Callable[[str], Room]) -> list[list[Row]]:
+    """The rows in order, with neighbours together if their set-ups are staged and fit the machine side by side."""
+
+    def fit_together(wave: Sequence[Row]) -> bool:
+        staged = [it for row in wave for it in row.experiments if isinstance(it, Staged)]
+        return (
+            len(staged) == sum(len(row.experiments) for row in wave)
+            and all(_can_run(row) and row.device == wave[0].device for row in wave)
+            and room_on(wave[0].device).fits(staged)
+        )
+
+    found: list[list[Row]] = []
+    for row in rows:
+        if found and fit_together([*found[-1], row]):
+            found[-1].append(row)
+        else:
+            found.append([row])
+    return found
+
+
+def _measure_row(row: Row, set_ups: Sequence[tuple[Worker, Future[None]]]) -> Outcome:
     if not _can_run(row):
         verdict = f"skipped: no {row.needs if _has_device(row) else 'GPU'}"
         return Outcome(row.name, [Figure(target.title, target.reach, verdict) for target in row.targets], {})
@@ -112,9 +137,10 @@ def _run_row(row: Row, processes: Sequence[ProcessPoolExecutor], profiles: bool)
     measurements: Measurements = {}
     breakdowns: list[Breakdown] = []
     try:
-        for experiment, process in zip(row.experiments, processes, strict=True):
-            with process:  # Waits for it to end, so that the next finds the GPU empty.
-                measured, profiled = process.submit(_conduct_and_profile, experiment, row.device, profiles).result()
+        for worker, set_up in set_ups:
+            with worker:  # Waits for it to end, so that the next finds its memory free.
+                set_up.result()
+                measured, profiled = worker.resume()
             measurements |= measured
             breakdowns += profiled
         figures = [_figure(target, measurements) for target in row.targets]
@@ -124,15 +150,33 @@ def _run_row(row: Row, processes: Sequence[ProcessPoolExecutor], profiles: bool)
     return Outcome(row.name, figures, measurements, time.monotonic() - start, breakdowns=breakdowns)
 
 
-def run(rows: Sequence[Row], profiles: bool = False) -> Iterator[Outcome]:
-    """Yields each row's outcome as it ends."""
-    context = multiprocessing.get_context("spawn")
+def _start(worker: Worker, experiment: Experiment, device: str, profiles: bool) -> Future[None]:
+    try:
+        return worker.hold(partial(_set_up, experiment, device, profiles))
+    except BrokenExecutor as error:  # It died while it waited, which fails its own row only.
+        failed: Future[None] = Future()
+        failed.set_exception(error)
+        return failed
+
+
+def run(rows: Sequence[Row], profiles: bool = False, say: Callable[[str], object] = print) -> Iterator[Outcome]:
+    """Yields each row's outcome as it ends. While one is measured, every other process is idle."""
     with ExitStack() as stack:
-        processes = [
-            [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in row.experiments if _can_run(row)]
-            for row in rows
-        ]
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="headrace-bench-")))
+        workers = {row.name: [stack.enter_context(Worker()) for _ in row.experiments if _can_run(row)] for row in rows}
         # Imports take longer than most experiments, so all processes do theirs at once, before any timing.
-        wait([process.submit(_prepare_process) for group in processes for process in group])
-        for row, group in zip(rows, processes, strict=True):
-            yield _run_row(row, group, profiles)
+        wait([worker.submit(_prepare_process, scratch) for group in workers.values() for worker in group])
+        for wave in waves(rows, Room.on):
+            start = time.monotonic()
+            set_ups = {
+                row.name: [
+                    (worker, _start(worker, experiment, row.device, profiles))
+                    for worker, experiment in zip(workers[row.name], row.experiments, strict=False)
+                ]
+                for row in wave
+            }
+            wait([set_up for group in set_ups.values() for _, set_up in group])
+            if _can_run(wave[0]) and isinstance(wave[0].experiments[0], Staged):
+                say(f"set up in {time.monotonic() - start:.0f} s: {', '.join(set_ups)}")
+            for row in wave:
+                yield _measure_row(row, set_ups[row.name])

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from headrace import Error, spill
+from headrace.bench.alternation import TimedCall, alternate, paired_ratio
 from headrace.bench.card import MIB, card_with_only
 from headrace.bench.experiments import Measurements
 from headrace.bench.rows import Row, Target
@@ -13,18 +14,30 @@ from headrace.bench.video import WAN_VAE
 from headrace.bench.workloads import SDXL, Size, Workload
 from headrace.measure import relative_error, timed
 
+_WARM_UP_CALLS = 3
 
-def roomy_call(workload: Workload, size: Size, repeats: int, side: str, device: torch.device) -> Measurements:
-    """A warm call with room to spare, on the allocator of the side "torch" or "headrace"."""
-    if side == "headrace":
+
+def _roomy_call(workload: Workload, size: Size, spills: bool, device: torch.device) -> TimedCall:
+    if spills:
         spill.enable()
+    if device.type == "cuda" and spill.is_enabled() != spills:
+        raise Error("both sides would have the same allocator")
+    torch.set_grad_enabled(False)
     call = partial(workload.call, workload.build(device), workload.inputs(size, device))
-    result = call()
+    if not all(call().isfinite().all() for _ in range(_WARM_UP_CALLS)):
+        raise Error("the result is not finite")
     if spill.status().peak_spilled_bytes:
         raise Error("this row needs room to spare, but the card was full")
-    if not result.isfinite().all():
-        raise Error("the result is not finite")
-    return {f"{side}_ms": 1e3 * statistics.median(timed(call, device)[1] for _ in range(repeats))}
+    return lambda: timed(call, device)[1]
+
+
+def roomy_calls(workload: Workload, size: Size, rounds: int, device: torch.device) -> Measurements:
+    """Warm calls with room to spare, on PyTorch's allocator and on ours. A process can have only one."""
+    sides = {side: partial(_roomy_call, workload, size, side == "headrace", device) for side in ("torch", "headrace")}
+    seconds = alternate(sides, rounds)
+    ratio, least, most = paired_ratio(seconds["headrace"], seconds["torch"])
+    medians = {f"{side}_ms": 1e3 * statistics.median(times) for side, times in seconds.items()}
+    return medians | {"ratio": ratio, "least_ratio": least, "most_ratio": most}
 
 
 def cramped_call(workload: Workload, size: Size, share: float, device: torch.device) -> Measurements:
@@ -55,15 +68,15 @@ ROWS = (
     Row(
         "spill-sdxl",
         "cuda",
-        tuple(partial(roomy_call, SDXL, (1024, 1024), 31, side) for side in ("torch", "headrace")),
+        (partial(roomy_calls, SDXL, (1024, 1024), 150),),
         (
             Target(
                 "plain step with room to spare, against torch's allocator",
-                lambda m: m["headrace_ms"] / m["torch_ms"],
+                lambda m: m["ratio"],
                 "x",
                 "at most",
                 1.02,
-                "torch {torch_ms:.1f}, Headrace {headrace_ms:.1f} ms",
+                "torch {torch_ms:.1f}, Headrace {headrace_ms:.1f} ms; 95%: {least_ratio:.3f} to {most_ratio:.3f}x",
             ),
         ),
     ),

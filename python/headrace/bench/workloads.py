@@ -57,8 +57,11 @@ class Workload(ABC):
         return {name: torch.randn(shape, generator=generator).to(device, self.dtype) for name, shape in shapes.items()}
 
 
+@dataclass(frozen=True)
 class Denoise(Workload):
-    """One UNet step for a picture with guidance, so a batch of two."""
+    """One UNet step. A picture with guidance is a batch of two."""
+
+    batch: int = 2
 
     def construct(self) -> nn.Module:
         from diffusers import UNet2DConditionModel
@@ -68,12 +71,12 @@ class Denoise(Workload):
 
     def input_shapes(self, latent_width: int, latent_height: int) -> dict[str, tuple[int, ...]]:
         shapes: dict[str, tuple[int, ...]] = {
-            "latents": (2, 4, latent_height, latent_width),
-            "text": (2, _TEXT_TOKENS, self.config["cross_attention_dim"]),
+            "latents": (self.batch, 4, latent_height, latent_width),
+            "text": (self.batch, _TEXT_TOKENS, self.config["cross_attention_dim"]),
         }
         if added_width := self.config.get("projection_class_embeddings_input_dim"):
-            shapes["time_ids"] = (2, _TIME_IDS)
-            shapes["text_embeds"] = (2, added_width - _TIME_IDS * self.config["addition_time_embed_dim"])
+            shapes["time_ids"] = (self.batch, _TIME_IDS)
+            shapes["text_embeds"] = (self.batch, added_width - _TIME_IDS * self.config["addition_time_embed_dim"])
         return shapes
 
     def inputs(self, size: Size, device: torch.device) -> Inputs:

@@ -1,8 +1,9 @@
-"""Measure Headrace against plain PyTorch and ONNX Runtime, on full-size models."""
+"""Measure Headrace against plain PyTorch, torch.compile and ONNX Runtime, on full-size models."""
 
 import argparse
 import json
 from dataclasses import asdict, replace
+from functools import partial
 
 from headrace import Error
 from headrace.cli import arguments
@@ -19,13 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--list", action="store_true", help="show the rows and measure nothing")
     parser.add_argument("--json", type=arguments.output_file, metavar="FILE", help="also write every measurement")
+    parser.add_argument("--chart", type=arguments.output_file, metavar="FILE", help="also draw the times, as SVG")
     parser.add_argument("--breakdown", action="store_true", help="also show each kernel's time and rate")
     parser.add_argument("--trace", type=arguments.output_file, metavar="FILE", help="write the kernels for Perfetto")
 
 
 def run(options: argparse.Namespace) -> None:
     prepare_libraries()
-    from headrace.bench import catalogue, runner
+    from headrace.bench import catalogue, chart, runner
 
     all_rows = catalogue.ROWS
     if options.list:
@@ -35,15 +37,16 @@ def run(options: argparse.Namespace) -> None:
 
     selected = runner.select(all_rows, options.rows)
     machine = runner.describe_machine()
-    print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
+    say, described = partial(print, flush=True), [f"{name} {value}" for name, value in machine.items()]
+    say(", ".join(described))
     outcomes = []
     events: list[dict[str, object]] = []
-    for outcome in runner.run(selected, profiles=options.breakdown or bool(options.trace)):
+    for outcome in runner.run(selected, options.breakdown or bool(options.trace), say):
         outcomes.append(replace(outcome, breakdowns=[]))
-        print(outcome.summary(), flush=True)
+        say(outcome.summary())
         for breakdown in outcome.breakdowns:
             if options.breakdown:
-                print(f"\n{breakdown}\n", flush=True)
+                say(f"\n{breakdown}\n")
             events += breakdown.trace_events(outcome.row, track=len(events) + 1)
         # Written after every row, so that a run cut short keeps what it measured.
         if options.trace:
@@ -51,6 +54,13 @@ def run(options: argparse.Namespace) -> None:
         if options.json:
             document = {"machine": machine, "rows": [asdict(done) for done in outcomes]}
             write_atomically(options.json, json.dumps(document, indent=2).encode() + b"\n")
+        if options.chart:
+            groups = {
+                f"{done.row}: {done.figures[0].title.partition(', against')[0]}": times
+                for done in outcomes
+                if not done.error and (times := chart.times_in(done.measurements))
+            }
+            write_atomically(options.chart, chart.draw(groups, "\n".join(described)).encode())
 
     print()
     table = [

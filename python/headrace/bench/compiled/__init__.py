@@ -1,0 +1,1 @@
+"""Headrace against torch.compile."""

@@ -17,8 +17,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"headrace: {message} (see `{self.prog} --help`)\n")
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs one command and returns its exit status."""
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="headrace", description="Run generative models at compiled speed.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _COMMANDS:
@@ -26,7 +25,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs one command and returns its exit status."""
+    options = make_parser().parse_args(arguments)
     try:
         options.run(options)
     except (Error, OSError) as error:

@@ -1,4 +1,4 @@
-"""A pytest plug-in that runs diffusers' own model tests with every model accelerated. docs/models.md has the command.
+"""A pytest plug-in that runs diffusers' own model tests with every model accelerated. tests/README.md has the command.
 
 Those tests mostly compare a model with itself, so each class's first calls are also held to plain here.
 """

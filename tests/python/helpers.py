@@ -1,7 +1,9 @@
 """Checks that the tests of the engine share."""
 
+import contextlib
 import copy
 import os
+import sys
 
 import pytest
 import torch
@@ -58,6 +60,25 @@ def assert_faithful(model, call, inputs, dtype, **settings):
     assert relative_error(first, truth) <= bound
     assert [relative_error(result, first) for result in later] == [0, 0]
     assert_native(model)
+
+
+@contextlib.contextmanager
+def ctrl_c_at(moment):
+    """Python delivers signals as a function begins and as a built-in one returns. Yields the list of such moments."""
+    seen = []
+
+    def watch(frame, event, _argument):
+        # PyTorch's own context managers are no safer plain than accelerated.
+        if event in ("call", "c_return") and f"{os.sep}headrace{os.sep}" in frame.f_code.co_filename:
+            seen.append(event)
+            if len(seen) == moment:
+                raise KeyboardInterrupt
+
+    sys.setprofile(watch)
+    try:
+        yield seen
+    finally:
+        sys.setprofile(None)
 
 
 def open_vulkan():

@@ -1,5 +1,7 @@
 """`headrace.attention` takes xformers' call, and is differentiable."""
 
+import copy
+
 import pytest
 import torch
 
@@ -54,6 +56,31 @@ def test_result_and_gradients(device, heads, bias, dtype):
     assert relative_error(ours, exact) <= bound
     assert REPORT.kernels.total() >= before[0] + 2
     assert REPORT.fallback_ops.total() == before[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_loss_of_a_tiny_model_falls_as_with_plain_attention(device, dtype):
+    start = torch.nn.ModuleList([torch.nn.Linear(32, 96), torch.nn.Linear(32, 32)]).to(device)
+    x = torch.randn(4, 12, 32, device=device)
+
+    def losses(attend):
+        """The model learns to copy its input, which it sees only through attention."""
+        project, join = model = copy.deepcopy(start)
+        optimizer, log = torch.optim.Adam(model.parameters(), 0.01), []
+        for _ in range(40):
+            mixed = attend(*project(x).to(dtype).unflatten(2, (3, 2, 16)).unbind(2))
+            log.append((join(mixed.flatten(2).float()) - x).square().mean())
+            optimizer.zero_grad()
+            log[-1].backward()
+            optimizer.step()
+        return torch.stack(log).detach()
+
+    fallbacks = REPORT.fallback_ops.total()
+    ours, theirs = losses(headrace.attention), losses(plain)
+    assert ours[-1] < ours[0] / 2
+    # The roundings of one step are spread over thousands of numbers, so forty steps add up to about one of them.
+    assert relative_error(ours, theirs) <= max(FLOAT32_TOLERANCE, 2 * torch.finfo(dtype).eps)
+    assert REPORT.fallback_ops.total() == fallbacks
 
 
 def test_slices_of_one_tensor_and_a_summed_result(device):

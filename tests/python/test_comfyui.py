@@ -1,4 +1,4 @@
-"""The node pack inside the real ComfyUI. docs/comfyui.md says how to run these."""
+"""The node pack inside the real ComfyUI. tests/README.md says how to run these."""
 
 import collections
 import json

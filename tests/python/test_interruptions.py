@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import copy
-import os
 import random
 import signal
 import sys
@@ -16,28 +15,9 @@ import headrace
 import tiny_models
 from changes import Twins, differ, load_lora, lora, small_pipeline
 from headrace import _core
-from helpers import Lambda, assert_close, assert_native, twins
+from helpers import Lambda, assert_close, assert_native, ctrl_c_at, twins
 
 pytestmark = pytest.mark.usefixtures("inference")
-
-
-@contextlib.contextmanager
-def ctrl_c_at(moment):
-    """Python delivers signals as a function begins and as a built-in one returns. Yields the list of such moments."""
-    seen = []
-
-    def watch(frame, event, _argument):
-        # PyTorch's own context managers are no safer plain than accelerated.
-        if event in ("call", "c_return") and f"{os.sep}headrace{os.sep}" in frame.f_code.co_filename:
-            seen.append(event)
-            if len(seen) == moment:
-                raise KeyboardInterrupt
-
-    sys.setprofile(watch)
-    try:
-        yield seen
-    finally:
-        sys.setprofile(None)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning", "ignore::headrace.HeadraceWarning")

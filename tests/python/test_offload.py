@@ -12,7 +12,7 @@ import headrace
 import tiny_models
 from changes import Twins, differ, load_lora, lora, small_pipeline
 from headrace import devices
-from helpers import assert_close, assert_native
+from helpers import assert_close, assert_native, ctrl_c_at
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -58,7 +58,7 @@ def test_offload_with_a_lora_switched_under_it(device, mode, accelerate_first):
     if mode == "streamed" and device == "cpu":
         pytest.skip("only a GPU has streams")
     twins = Twins(small_pipeline(device), accelerate=accelerate_first, num_inference_steps=2)
-    weights = lora(twins.plain, 1)
+    files = [lora(twins.plain, seed) for seed in (1, 2)]
     if accelerate_first:
         twins.paint()
     twins.do(lambda pipe: MODES[mode](pipe.to("cpu"), device))
@@ -73,12 +73,31 @@ def test_offload_with_a_lora_switched_under_it(device, mode, accelerate_first):
     assert twins.counts()[1] == plans
     if mode == "model":
         assert twins.counts()[0] == captures
-    twins.do(load_lora(weights, "a"))
-    assert differ(twins.paint(), base)
-    assert weight_bytes_on_the_gpu(twins.ours) == weight_bytes_on_the_gpu(twins.plain)
-    twins.do(lambda pipe: pipe.unload_lora_weights())
+    pictures = [base]
+    for weights in files:
+        twins.do(load_lora(weights, "a"))
+        pictures.append(twins.paint())
+        assert weight_bytes_on_the_gpu(twins.ours) == weight_bytes_on_the_gpu(twins.plain)
+        twins.do(lambda pipe: pipe.unload_lora_weights())
+    assert differ(*pictures)
     assert_close(twins.paint(), base)
     assert torch.equal(*(tiny_models.paint(it) for it in (headrace.restore(twins.ours), twins.plain)))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("mode", ["sequential", "blocks", "leaves"])
+@pytest.mark.parametrize("device", ["cpu"])
+def test_picture_after_ctrl_c_under_offload_is_the_undisturbed_one(device, mode):
+    twins = Twins(small_pipeline(device), num_inference_steps=1)
+    twins.do(lambda pipe: MODES[mode](pipe, device))
+    expected = twins.paint()
+    with ctrl_c_at(None) as moments:
+        tiny_models.paint(twins.ours, num_inference_steps=1)
+    # In the text encoder, the UNet and the VAE.
+    for share in (0.03, 0.3, 0.5, 0.7, 0.9):
+        with pytest.raises(KeyboardInterrupt), ctrl_c_at(int(share * len(moments))):
+            tiny_models.paint(twins.ours, num_inference_steps=1)
+        assert torch.equal(twins.paint(), expected)
 
 
 def test_removing_the_hooks_leaves_the_pipeline_accelerated_and_its_copies_plain(device):

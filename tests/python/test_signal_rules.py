@@ -1,9 +1,6 @@
 """The layers of speech models give PyTorch's values and layouts natively, alone and in the kokoro package's model."""
 
 import copy
-import importlib.util
-import sys
-import types
 
 import pytest
 import torch
@@ -11,6 +8,7 @@ import torch.nn.functional as F
 from torch.nn.utils import rnn
 
 import headrace
+import tiny_kokoro
 from helpers import Lambda, assert_close, assert_faithful, assert_native, twins
 
 pytestmark = [
@@ -98,45 +96,9 @@ def test_packed_sequences_are_native_when_equally_long(device, lengths, is_nativ
     assert ("lstm" not in headrace.report(model).fallback_ops) == is_native
 
 
-KOKORO_CONFIG = {
-    "vocab": {letter: index for index, letter in enumerate(" abcdefghijklmnopqrstuvwxyz", start=1)},
-    "n_token": 178,
-    "plbert": {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 96, "num_hidden_layers": 2},
-    "hidden_dim": 512,
-    "style_dim": 128,
-    "n_layer": 3,
-    "n_mels": 80,
-    "max_dur": 3,
-    "dropout": 0.2,
-    "text_encoder_kernel_size": 5,
-    "istftnet": {
-        "upsample_kernel_sizes": [20, 12],
-        "upsample_rates": [10, 6],
-        "gen_istft_hop_size": 5,
-        "gen_istft_n_fft": 20,
-        "resblock_dilation_sizes": [[1, 3, 5]] * 3,
-        "resblock_kernel_sizes": [3, 7, 11],
-        "upsample_initial_channel": 512,
-    },
-}
-"""Kokoro-82M's, but for a smaller text model and shorter sounds."""
-
-
-@pytest.fixture
-def kmodel(monkeypatch, tmp_path):
-    """With seeded weights. The package's __init__ is passed over, as it imports a text front end that is not needed."""
-    found = importlib.util.find_spec("kokoro")
-    assert found, "The kokoro package is missing. scripts/setup.sh installs it."
-    package = types.ModuleType("kokoro")
-    package.__path__ = found.submodule_search_locations
-    monkeypatch.setitem(sys.modules, "kokoro", package)
-    torch.save({}, tmp_path / "empty.pth")
-    torch.manual_seed(0)
-    return importlib.import_module("kokoro.model").KModel("seeded", KOKORO_CONFIG, tmp_path / "empty.pth").eval()
-
-
-def test_kokoro_runs_its_convolutions_norms_and_lstms_natively(device, kmodel):
-    model, style = kmodel.to(device), torch.randn(1, 256, device=device)
+def test_kokoro_runs_its_convolutions_norms_and_lstms_natively(device, monkeypatch, tmp_path):
+    model = tiny_kokoro.package(monkeypatch, tmp_path).KModel().eval().to(device)
+    style = torch.randn(1, 256, device=device)
     # The vocoder takes the phase of bins that are nearly zero, which turns rounding into whole turns. So both runs are
     # given the plain run's spectrum, and the signal that it is made from is compared instead.
     stft, sources, spectra = model.decoder.generator.stft, [], []

@@ -5,12 +5,14 @@ import re
 
 import pytest
 import torch
+from diffusers import AutoencoderKLHunyuanVideo
 from diffusers.models.attention import BasicTransformerBlock
 
 import headrace
 import tiny_models
 import tiny_wan
-from helpers import FLOAT32_TOLERANCE, assert_close, assert_faithful, assert_native
+from headrace.measure import relative_error
+from helpers import FLOAT32_TOLERANCE, assert_close, assert_faithful, assert_native, twins
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -55,6 +57,36 @@ def test_no_row_of_a_batch_shows_a_seam(device):
     pictures = decode(headrace.accelerate(vae, memory_budget=budget), latents)
     assert ((pictures - expected).norm(dim=(1, 3)) / expected.norm(dim=(1, 3))).max() <= FLOAT32_TOLERANCE
     assert_split_within(budget, vae)
+
+
+def assert_every_frame_matches(clip, expected):
+    assert clip.shape == expected.shape
+    errors = [relative_error(*frames) for frames in zip(clip.unbind(2), expected.unbind(2), strict=True)]
+    assert max(errors) <= FLOAT32_TOLERANCE
+
+
+@pytest.mark.parametrize("latent_frames", [2, 3])
+def test_every_frame_of_a_split_clip(device, latent_frames):
+    vae, latents = tiny_wan.vae().to(device), torch.randn(1, tiny_wan.LATENTS, latent_frames, 23, 6, device=device)
+    expected, budget = decode(vae, latents), share_of_whole(0.9, vae, decode, latents)
+    assert expected.shape[2] == 4 * latent_frames - 3
+    assert_every_frame_matches(decode(headrace.accelerate(vae, memory_budget=budget), latents), expected)
+    assert_split_within(budget, vae)
+
+
+@pytest.mark.filterwarnings("ignore::headrace.HeadraceWarning")
+def test_every_frame_of_a_clip_whose_last_chunk_is_short(device):
+    """Wan's chunks are all one latent frame. This VAE takes five, three apart, which leaves one or two at the end."""
+    vae = AutoencoderKLHunyuanVideo(
+        latent_channels=4, block_out_channels=(8,) * 4, layers_per_block=1, norm_num_groups=4
+    )
+    plain, vae = twins(vae.eval().to(device))
+    for latent_frames in (7, 8):
+        latents = torch.randn(1, 4, latent_frames, 2, 3, device=device)
+        assert_every_frame_matches(decode(vae, latents), decode(plain, latents))
+    report = headrace.report(vae)
+    assert report.plain_calls == 0
+    assert "conv3d" not in report.fallback_ops
 
 
 def test_encode_at_an_odd_size(device):

@@ -111,6 +111,15 @@ def test_sizes_and_batches_in_any_order(device):
     assert headrace.report(model).captures == 4
 
 
+@pytest.mark.parametrize("sizes", [[(64, 128), (72, 104)], [(72, 104), (64, 128)]], ids=["round first", "odd first"])
+def test_multiples_of_64_and_of_only_8_follow_each_other(device, sizes):
+    plain, pipe = twins(tiny_models.pipeline().to(device))
+    for size in (*sizes, sizes[0]):
+        assert_close(paint(pipe, size, num_inference_steps=3), paint(plain, size, num_inference_steps=3))
+    assert_native(pipe)
+    assert headrace.report(pipe.unet).captures == 2
+
+
 def test_channels_last_weights_and_an_attention_mask(device):
     plain, model = twins(tiny_models.unet().to(device, memory_format=torch.channels_last))
     sample, step, text, _ = unet_inputs(model, 8, 8)

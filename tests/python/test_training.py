@@ -1,6 +1,8 @@
 """Stable Diffusion's models train on the engine as they do in plain."""
 
 import copy
+import gc
+import random
 
 import accelerate
 import peft
@@ -10,6 +12,7 @@ import torch.nn.functional as F
 
 import headrace
 import tiny_models
+from changes import small_pipeline
 from headrace.bench.training.gradients import gradients_of, worst_gradient
 from headrace.gradients import leases, program
 from helpers import assert_close, assert_native, twins
@@ -236,18 +239,26 @@ def test_overflow_reaches_the_scaler_as_in_plain():
     assert all(it.isfinite().all() for it in model.parameters())
 
 
-@pytest.mark.gpu
-def test_twenty_size_buckets_hold_no_more_memory_in_a_second_round():
-    plain, model = twins(unet("cuda"))
-    sizes = [(8 + 3 * (7 * i % 20), 8 + 2 * (i % 5)) for i in range(20)]
-    held = []
+def tensor_bytes(device):
+    gc.collect()
+    if device == "cuda":
+        return torch.cuda.memory_allocated()
+    return sum(it.nbytes for it in gc.get_objects() if type(it) is torch.Tensor and it.layout == torch.strided)
+
+
+def test_twenty_size_buckets_hold_no_more_memory_in_a_second_round(device):
+    plain, model = twins(unet(device) if device == "cuda" else small_pipeline(device).unet.train())
+    sizes = [(8 + (3 if device == "cuda" else 1) * (7 * i % 20), 8 + 2 * (i % 5)) for i in range(20)]
+    held, shuffler = [], random.Random(0)
     for _ in range(2):
-        for size in sizes:
+        # The last batch is still there when memory is counted, so it is the same in both rounds.
+        for size in (*shuffler.sample(sizes[:-1], 19), sizes[-1]):
             batch = batch_for(model, *size)
             assert_same_gradients(gradients(model, batch), gradients(plain, batch))
-        held.append(torch.cuda.memory_allocated())
+        held.append(tensor_bytes(device))
     assert held[1] <= held[0]
     assert headrace.report(model).captures == len(sizes)
+    assert_native(model)
 
 
 @pytest.mark.parametrize("accelerated_first", [True, False])

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import random
 import re
 import shutil
 import signal
@@ -152,10 +153,25 @@ def test_a_book_comes_out_once_in_order_and_in_level_memory(piper):
     sentences = [f"Line {number} has {'more ' * (number % 23)}words." for number in range(1000)]
     levels = []
     for sentence, samples in zip(sentences, piper.stream("\n".join(sentences)), strict=True):
-        if sentence.startswith("Line 9") or len(levels) % 50 == 0:
-            assert np.array_equal(samples, piper.speak(sentence))
+        assert np.array_equal(samples, piper.speak(sentence))
         levels.append(resident_mib())
     assert levels[-1] < levels[300] + 2
+
+
+def test_memory_levels_off_over_a_thousand_utterances(kokoro):
+    words, choices, lengths, levels = ["a", "cat", "milk", "lighthouse"], random.Random(0), set(), []
+    for _ in range(1000):
+        lengths.add(len(kokoro.speak(" ".join(choices.choices(words, k=choices.randint(1, 60))))))
+        levels.append(resident_mib())
+    assert len(lengths) > 300
+    assert max(levels[300:]) < levels[300] + 4
+
+
+@pytest.mark.parametrize("device", ["cuda:99", "vulkan:99"])
+def test_a_missing_device_is_an_error_and_the_one_in_use_is_told(tmp_path, device):
+    with pytest.raises(headrace.DeviceError, match="(?i)cuda|nvidia" if "cuda" in device else "(?i)vulkan"):
+        Voice(write_piper(tmp_path), device=device)
+    assert Voice(tmp_path).device == "cpu"
 
 
 def test_threads_share_a_voice(piper):

@@ -1,5 +1,7 @@
 """Wan 2.2: its models, its pipelines, and the rules that they brought."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -101,6 +103,20 @@ def test_conv3d(device, taps, settings):
         x = torch.randn(2, 16, frames, 7, 8, device=device)
         assert_close(model(x), plain(x))
     assert_native(model)
+
+
+def test_growing_conv3d_keeps_its_kernels_and_its_memory_grows_evenly():
+    """A cliff in time comes from another algorithm once a workspace is too large. Here the size changes neither."""
+    plain, kernels, peaks = torch.nn.Conv3d(16, 16, 3, padding=1), [], []
+    for frames in range(4, 132, 8):
+        model, x = headrace.accelerate(copy.deepcopy(plain)), torch.randn(1, 16, frames, 48, 48)
+        assert_close(model(x), plain(x))
+        assert_native(model)
+        kernels.append(headrace.report(model).kernels)
+        peaks.append(headrace.report(model).peak_bytes)
+    assert all(it == kernels[0] for it in kernels)
+    steps = torch.tensor(peaks).diff()
+    assert 0 < steps.max() <= 1.1 * steps.min()
 
 
 def test_causal_block_takes_one_norm_and_one_convolution(device):

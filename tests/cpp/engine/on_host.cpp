@@ -34,7 +34,7 @@ void run_on_host(Executable& executable, const GraphCase& graph_case, std::span<
   executable.run({.inputs = inputs, .outputs = outputs, .numbers = graph_case.numbers, .poll = std::move(poll)});
   for (size_t i = 0; i < expected.size(); ++i) {
     const HostTensor result = read(expected[i].type, graph_case.graph.outputs()[i].strides, results[i]);
-    expectedECT_LT(relative_l2_error(result, expected[i]), kFidelityBound);
+    EXPECT_LT(relative_l2_error(result, expected[i]), kFidelityBound);
   }
 }
 

@@ -19,7 +19,8 @@ constexpr int64_t kBlocksInBudget = 128;
 constexpr int64_t kLargestUsualBlockBytes = 64 * kMebibyte;
 constexpr int64_t kUsualBlocksInStep = 6;
 constexpr int64_t kBlockBytesPerWastedByte = 64;
-// A smaller model would lose more to padding than it could gain by moving.
+// A smaller model would lose more to padding than it could gain by moving. So many pages of its working memory come
+// before what else a budget covers, or a budget of a few pages would leave it none.
 constexpr int64_t kLeastPagesInModel = 8;
 // Biases and norms are kept apart, or one between two large weights would take a page to itself.
 constexpr int64_t kSmallWeightsInPage = 16;
@@ -188,14 +189,21 @@ WeightUsage Budget::usage(const Tenant* tenant) const {
   return usage;
 }
 
-// Without blocks there is nothing to fill the budget to the brim with. With them, the arena's last page counts whole.
+// The arena's last page counts whole.
 int64_t Budget::allowed_bytes(int64_t limit_bytes, int64_t argument_bytes) const {
-  if (blocks_.empty()) return limit_bytes - fixed_bytes();
-  return limit_bytes - fixed_bytes() - argument_bytes - reserve_bytes(limit_bytes) - device_->pager()->page_bytes();
+  const int64_t left_bytes = limit_bytes - fixed_bytes();
+  const Pager* pager = device_->pager();
+  if (pager == nullptr) return left_bytes;
+  const int64_t bytes = left_bytes - argument_bytes - reserve_bytes(limit_bytes) - pager->page_bytes();
+  if (!blocks_.empty()) return bytes;
+  return std::max(bytes, std::min(left_bytes, kLeastPagesInModel * pager->page_bytes()));
 }
 
 int64_t Budget::least_limit_bytes(int64_t needed_bytes, int64_t argument_bytes) const {
   int64_t limit_bytes = limit_bytes_;
+  if (const Pager* pager = device_->pager(); pager && needed_bytes > kLeastPagesInModel * pager->page_bytes()) {
+    limit_bytes = std::max(limit_bytes, needed_bytes + argument_bytes + fixed_bytes() + pager->page_bytes());
+  }
   while (allowed_bytes(limit_bytes, argument_bytes) < needed_bytes) {
     limit_bytes += needed_bytes - allowed_bytes(limit_bytes, argument_bytes);
   }
@@ -227,7 +235,7 @@ bool Budget::is_short_of_memory() const {
 bool Budget::is_ready(const Needs& needs, int64_t argument_bytes) const {
   const std::scoped_lock lock(device_->mutex_);
   const int64_t present_bytes = device_->arena_->size_bytes();
-  const int64_t rounding_bytes = blocks_.empty() ? 0 : device_->pager()->page_bytes();
+  const int64_t rounding_bytes = device_->pager() == nullptr ? 0 : device_->pager()->page_bytes();
   return std::ranges::all_of(needs.resident, [](const auto& block) { return block->place == Place::kDevice; }) &&
          needs.arena_bytes <= present_bytes && needs.host_bytes <= host_arena_bytes() &&
          total_bytes(movable_blocks()) + std::max(needs.arena_bytes, present_bytes - rounding_bytes) <=

@@ -10,7 +10,7 @@ import headrace
 from headrace.bench.training import experiments, rows, scripts
 from headrace.bench.training.workloads import FineTuning, GradientReference
 from headrace.bench.workloads import SD15, Denoise
-from test_bench import TINY_TEXT, TINY_UNET, TINY_VAE
+from tiny_workloads import TINY_TEXT, TINY_UNET, TINY_VAE
 
 TINY = FineTuning(TINY_UNET, (64, 48))
 TINY_SD15 = Denoise(

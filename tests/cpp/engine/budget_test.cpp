@@ -69,6 +69,21 @@ TEST_F(Budgets, EveryLimitIsKeptFromLoadingOnWithRightResults) {
   }
 }
 
+TEST_F(Budgets, ModelTooSmallForBlocksLeavesRoomForItsInputAndResult) {
+  constexpr int64_t kRows = 2000, kRowsBytes = kRows * kWidth * 4;
+  Sketch sketch;
+  const Operand rows = random_normal({DType::kFloat32, {kRows, kWidth}}, 0, 0, 0.5);
+  sketch.inputs.push_back(rows.tensor);
+  const Value first = sketch.apply(Opcode::kTanh, {sketch.graph.add_input(rows.layout)});
+  sketch.graph.add_output(sketch.add(sketch.linear(first, kWidth), first));
+  for (const int64_t limit_bytes : {5 * kRowsBytes / 2, 11 * kRowsBytes / 4}) {
+    card.peak_device_bytes = 0;
+    Budgeted model(budget_of(limit_bytes), sketch);
+    EXPECT_GT(model.run().split_ops(), 0);
+    EXPECT_LE(card.peak_device_bytes + 2 * kRowsBytes, limit_bytes);
+  }
+}
+
 TEST_F(Budgets, StreamedRunsReplayRecordingsAndMoveNoPages) {
   Model model(budget_of(23 * kLayerBytes), 24);
   model.run();

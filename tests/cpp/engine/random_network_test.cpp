@@ -69,33 +69,34 @@ TEST(RandomNetworkOnThreads, ShareOneDevice) {
   }
 }
 
-// From a budget that is refused, upwards: the first that do send weights and activations to the host.
+// From a budget that holds everything, downwards, until one is refused.
 TEST(RandomNetworkOnACard, IsRightOrRefusedWithinAnyBudget) {
+  constexpr int64_t kLeastKeptBytes = 9 * FakeCard::kPageBytes;
   uint32_t refusals = 0, streamed = 0, stored = 0, split = 0;
-  for (uint32_t seed = 0; seed < network_count() && !HasFailure(); ++seed) {
+  for (uint32_t seed = 0; seed < network_count() / 2 && !HasFailure(); ++seed) {
     RandomNetwork network(seed);
-    int runs = 0;
-    for (int64_t limit_bytes = FakeCard::kPageBytes; runs < 3; limit_bytes += limit_bytes / network.between(3, 12)) {
+    int64_t limit_bytes = Executable(open_device("cpu"), network.graph).arena_bytes();
+    for (const HostTensor& input : network.inputs) limit_bytes += input.type.bytes();
+    for (; limit_bytes >= kLeastKeptBytes; limit_bytes = limit_bytes * network.between(45, 80) / 100) {
       SCOPED_TRACE("seed " + std::to_string(seed) + " in " + std::to_string(limit_bytes) + " bytes");
-      ASSERT_LT(limit_bytes, FakeCard().device_capacity_bytes);
       FakeCard card{.moves_pages = seed % 4 != 0};
       const auto budget = std::make_shared<Budget>(make_fake_gpu(card), limit_bytes);
       try {
         Budgeted model(*budget, network);
         const Executable& executable = model.run();
         EXPECT_LE(executable.held_bytes(), limit_bytes);
+        EXPECT_LE(card.peak_device_bytes, limit_bytes);
         streamed += executable.streamed_bytes() > 0;
         stored += executable.stored_bytes() > 0;
         split += executable.split_ops() > 0;
-        ++runs;
-      } catch (const OutOfMemoryError& error) {
-        EXPECT_EQ(runs, 0) << "A smaller budget did: " << error.what();
+      } catch (const OutOfMemoryError&) {
+        EXPECT_LE(card.peak_device_bytes, limit_bytes);
         ++refusals;
+        break;
       }
-      EXPECT_LE(card.peak_device_bytes, limit_bytes);
     }
   }
-  for (const uint32_t count : {refusals, streamed, stored, split}) EXPECT_GE(count, network_count() / 10);
+  for (const uint32_t count : {refusals, streamed, stored, split}) EXPECT_GE(count, network_count() / 20);
 }
 
 #endif

@@ -23,6 +23,8 @@ from headrace.vulkan.plans import MirroredPlan
 
 # A model with fallbacks needs a plan for each native region, so the bound is on their kernels: some 60 SDXL sizes.
 MAX_CACHED_KERNELS = 60_000
+# What a plan holds beside its kernels counts as this many more, or tiny plans would pile up by the ten thousand.
+_KERNELS_FOR_A_PLAN = 20
 
 
 @dataclass(frozen=True)
@@ -142,8 +144,9 @@ class Programs:
                 program = make()
                 # A program that is fitted to memory has its kernels only once it has run.
                 for recent in (*itertools.islice(reversed(self._programs.values()), 1), program):
-                    self._kernel_count += recent.kernels.total() - recent.counted_kernels
-                    recent.counted_kernels = recent.kernels.total()
+                    count = recent.kernels.total() + _KERNELS_FOR_A_PLAN
+                    self._kernel_count += count - recent.counted_kernels
+                    recent.counted_kernels = count
                 self._programs[key] = program
                 self.report.plans += 1
                 while self._kernel_count > MAX_CACHED_KERNELS and len(self._programs) > 1:

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import random
+import re
 import statistics
 from collections import Counter
 
@@ -133,12 +134,16 @@ class Soak:
 
     def change_budget(self):
         vae, latents = self.spare_vae, self.latents(8)
-        headrace.accelerate(vae, memory_budget=self.random.randint(*self.budgets_kib()) * 1024)
+        headrace.accelerate(vae, memory_budget=int(self.least_budget(vae, latents) * self.random.uniform(1, 2)))
         self.call(vae, lambda: vae.decode(latents).sample, 2)
 
-    def budgets_kib(self):
-        """A GPU's memory comes in pages of 2 MiB, and the weights count there."""
-        return (16 << 10, 32 << 10) if self.device.type == "cuda" else (1 << 10, 2 << 10)
+    def least_budget(self, vae, latents):
+        """A GPU's memory comes in pages of 2 MiB, and the weights count there. A CPU's need grows with its threads."""
+        if self.device.type == "cuda":
+            return 16 * MIB
+        with pytest.raises(torch.OutOfMemoryError) as refusal:
+            headrace.accelerate(vae, memory_budget=1024).decode(latents)
+        return int(re.search(r"(\d+) bytes", str(refusal.value))[1])
 
     def train(self):
         inputs = self.unet_inputs()

@@ -42,20 +42,21 @@ def assert_gives_its_figures(row, measured):
 
 
 @pytest.mark.parametrize(
-    ("workload", "names", "expected_modes"),
+    ("workload", "names", "mode"),
     [
-        (TINY_VAE, ["compiled-vae", "cpu-compiled-vae"], ["default"]),
-        (TINY_WAN, ["compiled-wan"], ["default"]),
-        (TINY_FLUX, ["compiled-flux"], ["default"] * 2),
-        (TINY_UNET, [name for name in ROW if "-sd" in name], ["reduce-overhead"]),
+        (TINY_VAE, ["compiled-vae", "cpu-compiled-vae"], "default"),
+        (TINY_WAN, ["compiled-wan"], "default"),
+        (TINY_FLUX, ["compiled-flux"], "default"),
+        (TINY_UNET, [name for name in ROW if "-sd" in name], "reduce-overhead"),
     ],
     ids=["vae", "wan", "flux", "unet"],
 )
-def test_all_compiling_is_done_before_the_measuring(workload, names, expected_modes, modes, device):
+def test_all_compiling_is_done_before_the_measuring(workload, names, mode, modes, device):
     measure = experiments.steady_call(workload, SIZE, 2, torch.device(device))
-    assert modes == expected_modes
+    assert set(modes) == {mode}
+    modes.clear()
     measured = measure()
-    assert modes == expected_modes
+    assert not modes
     assert measured["compiled_lapses"] == 0
     assert max(measured["compiled_error"], measured["headrace_error"]) <= measured["error_limit"]
     for name in names:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,13 +19,16 @@ LOW_PRECISION_FACTOR = 1.5
 
 @contextmanager
 def tf32_off() -> Iterator[None]:
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    """Leaves alone a flag that is off: to torch.compile, setting it is a change, for which it compiles again."""
+    libraries: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.cudnn
+    allowing = [library for library in libraries if library.allow_tf32]
     try:
+        for library in allowing:
+            library.allow_tf32 = False
         yield
     finally:
-        matmul.allow_tf32, cudnn.allow_tf32 = before
+        for library in allowing:
+            library.allow_tf32 = True
 
 
 @contextmanager

@@ -39,7 +39,8 @@ def many_sizes(
     def measure() -> Measurements:
         model = headrace.accelerate(workload.build(device), device=str(device))
         median_ms({"warm": partial(workload.call, model, workload.inputs(warm_size, device))}, _WARM_UP_CALLS, device)
-        measured, times, extras, results = {}, [], [], []
+        measured: Measurements = {}
+        times, extras, results = [], [], []
         for (width, height), count in zip(sizes, flops, strict=True):
             inputs = workload.inputs((width, height), device)
             call = partial(workload.call, model, inputs)

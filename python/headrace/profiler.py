@@ -58,7 +58,7 @@ thread = _ThreadState()
 
 def _ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     def best_seconds(work: Callable[[], object]) -> float:
-        count = 10 if device.type == "cuda" else 1
+        count = 10 if device.type == "cuda" or dtype == torch.float32 else 1
 
         def repeat() -> None:
             for _ in range(count):
@@ -72,6 +72,10 @@ def _ceilings(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     source, target = torch.ones(2, _COPY_BYTES, dtype=torch.uint8, device=device)
     with torch.autocast(device.type, enabled=False):
         product_seconds = best_seconds(lambda: matrix @ matrix.T)
+        if device.type == "cpu" and dtype == torch.float32:
+            # MKL, which multiplies, reaches about half the rate on AMD cores that oneDNN does, which convolves.
+            picture, filters = matrix.view(1, side, 1, side).permute(0, 3, 1, 2), matrix.view(side, side, 1, 1)
+            product_seconds = min(product_seconds, best_seconds(lambda: torch.conv2d(picture, filters)))
     return 2 * side**3 / product_seconds, 2 * _COPY_BYTES / best_seconds(lambda: target.copy_(source))
 
 

@@ -50,6 +50,8 @@ def _connected(address: str) -> Iterator[Any]:
     with contextlib.ExitStack() as stack:
         if not address:
             stack.enter_context(private_ray_environment())
+            # By default Ray's workers yield to every other process, its own idle ones included.
+            stack.enter_context(_environment(RAY_worker_niceness=os.environ.get("RAY_worker_niceness", "0")))  # noqa: SIM112
         try:
             import ray
         except ImportError:
@@ -178,7 +180,8 @@ def results_on_ray(
     with _connected(address) as ray:
         if not (workers := [_Worker(needs) for needs in _places(ray, wants_gpus)]):
             raise Error("the Ray cluster has no node with a CPU or a GPU to offer")
-        actor_class = ray.remote(_Actor)
+        # Ray would keep a record of each row for its dashboard, in the driver and in the head.
+        actor_class = ray.remote(enable_task_events=False)(_Actor)
 
         def start(worker: _Worker) -> None:
             worker.actor = actor_class.options(**worker.needs).remote()

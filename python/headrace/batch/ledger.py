@@ -5,6 +5,7 @@ import os
 import sqlite3
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from headrace import Error
@@ -53,8 +54,10 @@ class Ledger:
             if "locked" in str(error):
                 raise Error(f"another batch is writing to {folder}") from None
             raise Error(f"cannot use {folder / FILE} ({error}); name another folder") from None
-        for leftover in folder.glob(PARTIAL_FILES):
-            leftover.unlink()
+        with os.scandir(folder) as entries:  # Path.glob would hold the whole listing.
+            leftovers = [entry.path for entry in entries if fnmatchcase(entry.name, PARTIAL_FILES)]
+        for leftover in leftovers:
+            Path(leftover).unlink()
 
     def close(self) -> None:
         self._database.close()

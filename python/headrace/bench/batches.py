@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -21,24 +22,27 @@ from headrace.bench.experiments import Measurements
 from headrace.bench.rows import Row, Target
 
 
-def ray_overhead(count: int, steps: int, device: torch.device) -> Measurements:
-    """The embedded model's pictures from the real command: the time from one file to the next, and to the first."""
-    measured, pictures = {}, []
+def ray_overhead(count: int, steps: int, rounds: int, device: torch.device) -> Measurements:
+    """The embedded model's pictures from the real command: the time from one file to the next, and to the first.
+
+    The sides take turns, since a machine's speed drifts by more than the overhead.
+    """
+    seconds, pictures = defaultdict[str, list[float]](list), set()
     with TemporaryDirectory() as name:
         jobs = Path(name, "jobs.csv")
         jobs.write_text("prompt;seed\n" + "".join(f"{embedded.EXAMPLE_PROMPT};{seed}\n" for seed in range(count)))
-        for side, options in {"here": [], "ray": ["--ray"]}.items():
-            command = [sys.executable, "-m", "headrace", "batch", str(jobs), f"--out={name}/{side}", *options]
+        for turn, (side, options) in enumerate([("here", []), ("ray", ["--ray"])] * rounds):
+            command = [sys.executable, "-m", "headrace", "batch", str(jobs), f"--out={name}/{turn}", *options]
             start = time.time()
             subprocess.run([*command, "--model=embedded", f"--steps={steps}", f"--device={device}"], check=True)
-            files = sorted(Path(name, side).glob("*.png"))
+            files = sorted(Path(name, str(turn)).glob("*.png"))
             times = sorted(file.stat().st_mtime for file in files)
-            measured[f"{side}_row_s"] = statistics.median(later - earlier for earlier, later in pairwise(times))
-            measured[f"{side}_first_s"] = times[0] - start
-            pictures.append([hashlib.sha256(file.read_bytes()).digest() for file in files])
-    if pictures[0] != pictures[1]:
+            seconds[f"{side}_row_s"] += (later - earlier for earlier, later in pairwise(times))
+            seconds[f"{side}_first_s"].append(times[0] - start)
+            pictures.add(tuple(hashlib.sha256(file.read_bytes()).digest() for file in files))
+    if len(pictures) > 1:
         raise Error("the pictures from Ray are not those from one process")
-    return measured
+    return {figure: statistics.median(values) for figure, values in seconds.items()}
 
 
 def driver_memory(count: int, _device: torch.device) -> Measurements:
@@ -51,16 +55,17 @@ def driver_memory(count: int, _device: torch.device) -> Measurements:
         statuses = run_batch(
             JobFile(folder / "jobs.txt"), order, folder / "out", lambda: lambda job: job.prompt.encode(), ""
         )
+        peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024  # Removing the folder lists it whole.
     if statuses["made"] != count:
         raise Error(f"only {statuses['made']} of {count} rows were made")
-    return {f"mib_{count}": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
+    return {f"mib_{count}": peak_mib}
 
 
 ROWS = (
     Row(
         "batch-ray",
         "cpu",
-        (partial(ray_overhead, 16, 160),),
+        (partial(ray_overhead, 10, 160, 4),),
         (
             Target(
                 "a row on Ray, against in-process",

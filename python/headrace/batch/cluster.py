@@ -21,6 +21,12 @@ from headrace.cli.models import summary
 _ROWS_IN_FLIGHT = 2
 _ATTEMPTS = 3
 _PATIENCE_SECONDS = 60
+# For a Ray of our own, where the user has set none. An idle process that wakes stalls a CPU worker's whole pool.
+_QUIET_RAY = {
+    "RAY_worker_niceness": "0",  # Otherwise workers yield to every other process.
+    "RAY_enable_worker_prestart": "0",  # Otherwise each core gets a spare worker, which wakes 100 times a second.
+    "RAY_prestart_worker_first_driver": "0",
+}
 
 
 @contextlib.contextmanager
@@ -50,8 +56,7 @@ def _connected(address: str) -> Iterator[Any]:
     with contextlib.ExitStack() as stack:
         if not address:
             stack.enter_context(private_ray_environment())
-            # By default Ray's workers yield to every other process, its own idle ones included.
-            stack.enter_context(_environment(RAY_worker_niceness=os.environ.get("RAY_worker_niceness", "0")))  # noqa: SIM112
+            stack.enter_context(_environment(**{**_QUIET_RAY, **os.environ}))
         try:
             import ray
         except ImportError:

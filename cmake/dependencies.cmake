@@ -41,9 +41,7 @@ if(HEADRACE_CPU AND Python_EXECUTABLE)
   if(onednn_prefix)
     file(REAL_PATH ${onednn_prefix} onednn_prefix)
     list(APPEND CMAKE_PREFIX_PATH ${onednn_prefix})
-    if(SKBUILD)
-      set(CMAKE_INSTALL_RPATH "$ORIGIN/../../..")  # From site-packages/headrace to the environment's lib.
-    else()
+    if(NOT SKBUILD)  # In a wheel, python/headrace/onednn.py finds it.
       set(CMAKE_INSTALL_RPATH ${onednn_prefix}/lib)
     endif()
   endif()

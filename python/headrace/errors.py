@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from headrace import openmp
+from headrace import onednn, openmp
 
 __all__ = ["DeviceError", "Error", "HeadraceWarning", "OutOfMemoryError", "OutOfRangeError", "ShapeError", "UsageError"]
 
@@ -10,6 +10,7 @@ EXTENSION_FAILURE: str | None = None
 """Why the compiled extension did not load. The package still does, so that a program can go on without it."""
 
 openmp.load()
+onednn.load()  # Second, as it needs OpenMP.
 try:
     from headrace._core import DeviceError, Error, OutOfMemoryError, OutOfRangeError, ShapeError
 except ImportError as failure:

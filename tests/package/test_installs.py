@@ -44,6 +44,13 @@ def test_the_wheel_speaks_with_no_torch(fresh, python):
     assert not re.search(r"has no \w+ back end", environment.run("-m", "headrace", "doctor"))
 
 
+def test_the_wheel_loads_from_a_target_folder_of_uv(fresh):
+    environment = fresh(NEWEST_PYTHON)
+    environment.prepare("--target", environment.folder / "elsewhere", released("*.whl"))
+    code = "import sys; sys.path.append('elsewhere'); from headrace import errors; print(errors.EXTENSION_FAILURE)"
+    assert environment.run("-c", code).strip() == "None"
+
+
 @pytest.mark.parametrize(
     ("python", "host"), [(OLDEST_PYTHON, OLDEST_HOST), (NEWEST_PYTHON, NEWEST_HOST)], ids=["oldest", "newest"]
 )

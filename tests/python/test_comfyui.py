@@ -369,13 +369,11 @@ def test_install_into_comfyuis_environment_adds_only_headrace(tmp_path):
     (packages / "comfyui.pth").write_text("\n".join(paths))
     variables, before = {"PYTHONPATH": "", "HEADRACE_COMFYUI_PYTHON": python}, set(packages.iterdir())
 
-    # The extension looks for oneDNN in its own environment, so a copy in the one beneath must not count.
-    (onednn,) = re.findall(r"onednn-cpu-gomp==[\d.]+", (PACK.parent / "pyproject.toml").read_text())
-    for arguments in (["--ignore-installed", "--no-deps", onednn], [os.environ["HEADRACE_INSTALL"]]):
-        subprocess.run([python, "-m", "pip", "install", *arguments], env=os.environ | variables, check=True)
-    assert {path.name.partition("-")[0] for path in set(packages.iterdir()) - before} - {"onednn_cpu_gomp"} == {
-        "headrace"
-    }
+    subprocess.run(
+        [python, "-m", "pip", "install", os.environ["HEADRACE_INSTALL"]], env=os.environ | variables, check=True
+    )
+    added = {path.name.partition("-")[0].removesuffix(".libs") for path in set(packages.iterdir()) - before}
+    assert added - {"onednn_cpu_gomp", "nanobind_backend"} == {"headrace"}
     with start(tmp_path, [*FLOAT32, *([] if torch.cuda.is_available() else ["--cpu"])], variables) as server:
         compare(server, lambda node: sample(node(load(server, "sd15"))))
 

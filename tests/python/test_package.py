@@ -68,6 +68,20 @@ print(*{{line.split()[-1] for line in open("/proc/self/maps") if "gomp" in line}
         assert loaded.startswith(str(tmp_path)) == is_spare_used
 
 
+def test_onednn_is_loaded_from_where_its_package_is_installed(tmp_path):
+    packages = tmp_path / "lib/python/site-packages"
+    info = packages / "onednn_cpu_gomp-1.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text("Name: onednn-cpu-gomp\nVersion: 1\n")
+    (info / "RECORD").write_text("../../libdnnl.so.3,,\n")
+    library = shutil.copy(Path(sys.prefix, "lib/libdnnl.so.3"), tmp_path / "lib")
+    code = """
+import headrace._core
+print(*{line.split()[-1] for line in open("/proc/self/maps") if "libdnnl" in line})
+"""
+    assert python(code, PYTHONPATH=str(packages)) == [library]
+
+
 @pytest.mark.parametrize("system", ["Windows", "Darwin"])
 def test_the_installer_says_that_other_systems_are_not_supported(system, tmp_path):
     command = ["cmake", "-S", ROOT, "-B", tmp_path, f"-DCMAKE_SYSTEM_NAME={system}"]

@@ -1,5 +1,6 @@
 """Speaks on the CPU, and prints how long the sound is and which libraries came from outside the environment."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ def libraries():
 
 
 def main():
+    importlib.import_module("importlib.metadata")  # Brings the libraries of Python's own compression modules.
     before = libraries()
     import headrace
 

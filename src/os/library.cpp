@@ -15,6 +15,11 @@ void* Library::find(const char* symbol) const { return handle_ != nullptr ? dlsy
 
 void* find_linked_symbol(const char* symbol) { return dlsym(RTLD_DEFAULT, symbol); }
 
+bool in_same_library(const void* first, const void* second) {
+  Dl_info of_first, of_second;
+  return dladdr(first, &of_first) != 0 && dladdr(second, &of_second) != 0 && of_first.dli_fbase == of_second.dli_fbase;
+}
+
 std::string load_failure() {
   const char* const cause = dlerror();
   return cause != nullptr ? cause : "no cause is known";

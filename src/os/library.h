@@ -29,6 +29,9 @@ class Library {
 // The symbol that a call from this code would reach, or null.
 void* find_linked_symbol(const char* symbol);
 
+// False also if either address is in no library.
+bool in_same_library(const void* first, const void* second);
+
 // Why this thread's last Library::load failed.
 std::string load_failure();
 

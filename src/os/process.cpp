@@ -17,4 +17,6 @@ std::string processor_name() {
 
 void call_before_forks(void (*prepare)()) { pthread_atfork(prepare, nullptr, nullptr); }
 
+void call_in_forked_children(void (*start)()) { pthread_atfork(nullptr, nullptr, start); }
+
 }  // namespace headrace::os

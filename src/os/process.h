@@ -9,5 +9,7 @@ std::string processor_name();
 
 // Has `prepare` called before every later fork.
 void call_before_forks(void (*prepare)());
+// Has `start` called in the child of every later fork.
+void call_in_forked_children(void (*start)());
 
 }  // namespace headrace::os

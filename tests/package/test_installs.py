@@ -62,6 +62,7 @@ def test_the_wheel_leaves_torch_alone_and_paints_with_no_compiler(fresh, python,
     assert before.items() <= environment.packages().items()
     for first in ("headrace", "torch"):
         assert_paints(environment, first)
+    assert environment.job("fork") == {"status_of_child": 0, "calls": 1}
     environment.run("-m", "headrace", "image", "a red circle", "--model", "embedded", "--out", "circle.png")
     assert (environment.folder / "circle.png").read_bytes().startswith(b"\x89PNG")
 

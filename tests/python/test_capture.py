@@ -223,6 +223,16 @@ def test_results_keep_their_types_and_alias_as_in_plain(device):
     assert headrace.report(model).replays == 2
 
 
+def test_result_whose_class_was_made_callable_is_replayed(device):
+    class Output(collections.OrderedDict):
+        __call__ = dict.copy
+
+    model = headrace.accelerate(Lambda(lambda _, x: Output(sample=x * 2)))
+    results = [model(torch.full((1,), value, device=device)) for value in (1.0, 2.0, 3.0)]
+    assert [(type(it), it["sample"].item()) for it in results] == [(Output, 2), (Output, 4), (Output, 6)]
+    assert headrace.report(model).replays == 2
+
+
 def test_kept_result_is_unchanged_by_later_calls(device):
     plain, model = twins(nn.Sequential(*(nn.Linear(8, 8) for _ in range(10))).to(device))
     given = [torch.randn(4, 8, device=device) for _ in range(4)]

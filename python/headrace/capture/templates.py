@@ -59,7 +59,8 @@ class _Builders:
             return lambda slots, built: make([item(slots, built) for item in items])
         if identity in self.seen:
             return lambda _slots, built: built[identity]
-        if self.is_shared(value) or callable(value):
+        # torch.compile of torch 2.5 gives diffusers' output classes a `__call__`, for the rest of the process.
+        if self.is_shared(value) or (callable(value) and not isinstance(value, dict)):
             raise NoTemplateError(f"a {cls.__name__} that is also held elsewhere")
         self.seen.add(identity)
         return self._of_instance(value)

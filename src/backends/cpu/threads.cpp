@@ -16,14 +16,18 @@ namespace {
 // About 10 microseconds of memory-bound work, which is what waking a thread costs.
 constexpr int64_t kTaskElements = 16384;
 
+std::atomic<bool> pool_is_lost = false;
+
 // A forked child would wait for ever for the pool's threads, which it does not have. So the pool ends before a fork,
-// and each process starts a new one. The function is looked up, since an older libgomp that PyTorch brought may lack
-// it.
-void end_pool_before_forks() {
-  static const auto pause =
-      reinterpret_cast<int (*)(omp_pause_resource_t)>(os::find_linked_symbol("omp_pause_resource_all"));
-  static std::once_flag once;
-  if (pause != nullptr) std::call_once(once, os::call_before_forks, [] { pause(omp_pause_soft); });
+// and each process starts a new one. The libgomp that an older PyTorch brings cannot end its pool, and the function
+// that is then found belongs to the system's idle one. There the child works on one thread.
+void prepare_for_forks() {
+  static void* const pause = os::find_linked_symbol("omp_pause_resource_all");
+  if (os::in_same_library(pause, os::find_linked_symbol("omp_get_max_threads"))) {
+    os::call_before_forks([] { reinterpret_cast<int (*)(omp_pause_resource_t)>(pause)(omp_pause_soft); });
+  } else {
+    os::call_in_forked_children([] { pool_is_lost = true; });
+  }
 }
 
 void run_tasks(int64_t tasks, int64_t most_threads, const std::function<void(int64_t task, int64_t worker)>& work) {
@@ -31,7 +35,8 @@ void run_tasks(int64_t tasks, int64_t most_threads, const std::function<void(int
     for (int64_t task = 0; task < tasks; ++task) work(task, 0);
     return;
   }
-  end_pool_before_forks();
+  static std::once_flag once;
+  std::call_once(once, prepare_for_forks);
   std::atomic<int64_t> next_task = 0;
   // Relaxed: tasks must not depend on each other, and an order between them would hide it from ThreadSanitizer.
   const auto take_task = [&] { return next_task.fetch_add(1, std::memory_order_relaxed); };
@@ -54,7 +59,7 @@ void run_tasks(int64_t tasks, int64_t most_threads, const std::function<void(int
 
 }  // namespace
 
-int thread_count() { return omp_get_max_threads(); }
+int thread_count() { return pool_is_lost ? 1 : omp_get_max_threads(); }
 
 Split split_rows(int64_t rows, int64_t width) { return {rows, ceil_div(kTaskElements, width)}; }
 

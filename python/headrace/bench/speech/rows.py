@@ -149,7 +149,7 @@ def first_audio(sentence: str, repeats: int, _device: torch.device) -> Measureme
     options = ["--voice", voice, "--device", "cpu", "--threads", threads, "--format", "raw", "--out", "-"]
     commands: list[list[str | Path]] = [
         [sys.executable, "-m", "headrace", "speak", sentence, *options],
-        [sys.executable, "-P", Path(__file__).with_name("peer_start.py"), model, config, sentence, threads],
+        [sys.executable, Path(__file__).with_name("peer_start.py"), model, config, sentence, threads],
     ]
     ours, peer = zip(*([_seconds_to_first_audio(command) for command in commands] for _ in range(repeats)), strict=True)
     return {"headrace_s": statistics.median(ours), "onnxruntime_s": statistics.median(peer)}

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from headrace.batch.cluster import private_ray_environment
+from headrace.batch.cluster import _Dispatcher, _Worker, private_ray_environment
+from headrace.batch.jobs import Job
 from tiny_voices import write_piper
 
 CASES = [sys.executable, Path(__file__).with_name("ray_cases.py")]
@@ -69,6 +71,33 @@ def test_killed_workers_rows_are_retried_and_a_killed_driver_resumes(cluster):
     attempted, nodes = zip(*map(str.split, Path("attempts").read_text().splitlines()), strict=True)
     assert attempted.count("unlucky") >= 2
     assert len(set(nodes)) == 2
+
+
+def test_row_whose_reply_is_lost_to_the_next_rows_crash_is_not_blamed():
+    """Real workers lose that race only now and then; this one always does."""
+    waiting = [Job(line, prompt, {}, f"{line}.png", "") for line, prompt in enumerate(["before", "fatal", "after"])]
+    worker = _Worker({}, SimpleNamespace(make=SimpleNamespace(remote=lambda job: job.prompt)))
+
+    def get(call):
+        if "fatal" in (call, *(queued for queued, _ in worker.calls)):
+            raise ConnectionError
+        return call.encode()
+
+    def put_back(job):
+        waiting.append(job)
+        waiting.sort(key=lambda it: it.line)
+
+    ray = SimpleNamespace(
+        get=get, wait=lambda calls, timeout: (calls, []), kill=id, exceptions=SimpleNamespace(RayError=ConnectionError)
+    )
+    ledger = SimpleNamespace(
+        count_waiting=waiting.__len__, take=lambda *_: waiting.pop(0) if waiting else None, put_back=put_back
+    )
+    assert {job.prompt: result for job, result in _Dispatcher(ray, ledger, id, [worker]).results()} == {
+        "before": b"before",
+        "fatal": "its worker died 3 times, perhaps for want of memory",
+        "after": b"after",
+    }
 
 
 def test_model_that_cannot_be_loaded_ends_the_batch_with_one_message(cluster):

@@ -118,6 +118,8 @@ class _Dispatcher:
         self._start = start
         self._workers = workers
         self._deaths = Counter[int]()
+        # The lines of rows that were with a worker when it died. From then on each has a worker to itself.
+        self._suspects = set[int]()
 
     def results(self) -> Iterator[tuple[Job, bytes | str]]:
         left = self._ledger.count_waiting()
@@ -140,6 +142,10 @@ class _Dispatcher:
                     others = {it.group for it in self._workers if it.group}
                     if (job := self._ledger.take(worker.group, others)) is None:
                         return
+                    company = [it for _, it in worker.calls if it is not None]
+                    if company and any(it.line in self._suspects for it in (job, *company)):
+                        self._ledger.put_back(job)
+                        continue
                     worker.group = job.group
                     worker.calls.append((worker.actor.make.remote(job), job))
 
@@ -157,9 +163,11 @@ class _Dispatcher:
         return None
 
     def _replace(self, worker: _Worker, running: Job | None, cause: str) -> tuple[Job, str] | None:
-        """Only the row that was running can be to blame."""
+        """A row is to blame only if it was alone: the next may have killed the worker before the reply had left."""
+        was_alone = not worker.calls
         for _, job in worker.calls:
             assert job is not None
+            self._suspects.add(job.line)
             self._ledger.put_back(job)
         worker.calls.clear()
         worker.group = None
@@ -170,7 +178,8 @@ class _Dispatcher:
         self._start(worker)
         if running is None:
             return None
-        self._deaths[running.line] += 1
+        self._suspects.add(running.line)
+        self._deaths[running.line] += was_alone
         if self._deaths[running.line] == _ATTEMPTS:
             return running, f"its worker died {_ATTEMPTS} times, perhaps for want of memory"
         self._ledger.put_back(running)

@@ -22,6 +22,8 @@ _CONVERT = "_apply"
 class AcceleratedMethod:
     """Stands in a model's `__dict__` for one of its methods."""
 
+    # A host's `functools.wraps` copies `__dict__` into the model, where the fingerprint would walk all the globals.
+    __slots__ = ("__dict__", "__globals__", "__weakref__")
     _fingerprint_attributes = ("replaced",)
 
     def __init__(self, model: torch.nn.Module, name: str, attachment: "Attachment", replaced: Any) -> None:

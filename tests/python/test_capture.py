@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import copy
 import dataclasses
+import functools
 import random
 import threading
 
@@ -230,6 +231,17 @@ def test_result_whose_class_was_made_callable_is_replayed(device):
     model = headrace.accelerate(Lambda(lambda _, x: Output(sample=x * 2)))
     results = [model(torch.full((1,), value, device=device)) for value in (1.0, 2.0, 3.0)]
     assert [(type(it), it["sample"].item()) for it in results] == [(Output, 2), (Output, 4), (Output, 6)]
+    assert headrace.report(model).replays == 2
+
+
+def test_hosts_wrapper_does_not_make_globals_part_of_the_model(device):
+    scope = {"unrelated": iter(range(3))}
+    exec("def forward(self, x): return x * 2", scope)
+    model = headrace.accelerate(type("Doubler", (nn.Module,), {"forward": scope["forward"]})())
+    model.forward = functools.update_wrapper(functools.partial(model.forward), model.forward)
+    for value in (1.0, 2.0, 3.0):
+        scope["count"] = value
+        assert model(torch.full((1,), value, device=device)).item() == 2 * value
     assert headrace.report(model).replays == 2
 
 

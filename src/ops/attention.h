@@ -15,8 +15,10 @@ struct Attention : RowOp {
   enum Operand : size_t { kQuery, kKey, kValue, kMask };
   float scale = 1;
   bool causal = false;  // Query i attends only to keys 0 to i. Never set together with a mask.
+  // Lets a back end round 16-bit operands and the softmax to scaled 8-bit floats, which loses accuracy.
+  bool allow_fp8 = false;
 
-  auto fields() const { return std::tie(scale, causal); }
+  auto fields() const { return std::tie(scale, causal, allow_fp8); }
   TensorType infer(OperandTypes operands) const;
   static bool needs_rows(size_t operand) { return operand != kMask; }
 };

@@ -1,5 +1,6 @@
 // Matrix products. All operands share one compute float dtype; sums and epilogues are float32.
 // `allow_tf32` lets a back end round float32 operands to TF32.
+// `allow_fp8` lets it round 16-bit operands to scaled 8-bit floats, which loses accuracy.
 #pragma once
 
 #include "ops/op_base.h"
@@ -15,8 +16,9 @@ struct Linear : RowOp {
   Activation activation = Activation::kNone;
   bool gated = false;
   bool allow_tf32 = false;
+  bool allow_fp8 = false;
 
-  auto fields() const { return std::tie(activation, gated, allow_tf32); }
+  auto fields() const { return std::tie(activation, gated, allow_tf32, allow_fp8); }
   TensorType infer(OperandTypes operands) const;
   static bool may_overwrite(size_t operand) { return operand == kResidual; }
 };
@@ -30,8 +32,9 @@ struct GroupedLinear : RowOp {
   static constexpr size_t bias(size_t part) { return 2 + 2 * part; }
   static constexpr size_t parts(size_t operand_count) { return operand_count / 2; }
   bool allow_tf32 = false;
+  bool allow_fp8 = false;
 
-  auto fields() const { return std::tie(allow_tf32); }
+  auto fields() const { return std::tie(allow_tf32, allow_fp8); }
   static TensorType infer(OperandTypes operands);
 };
 

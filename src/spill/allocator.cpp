@@ -52,7 +52,7 @@ Address Allocator::allocate(int64_t bytes, Stream stream) {
   pages_.add_user(*range);
   if (key.pool != PoolId{} && pools_[key.pool].used_ranges.insert(*range).second) pages_.add_user(*range);
   const bool has_spilled = statistics_.spilled_bytes.all.current > spilled_before;
-  blocks_.emplace(range->begin, Block{*range, bytes, key, &heap, young_.next_number(), has_spilled});
+  spare_blocks_.insert(blocks_, {range->begin, Block{*range, bytes, key, &heap, young_.next_number(), has_spilled}});
   if (key.size_class == SizeClass::kLarge && young_.add(block_bytes)) listeners_.on_move_due();
   for (Gauges* count : {&statistics_.blocks, &statistics_.active_blocks}) count->add(key.size_class, 1);
   for (Gauges* sum : {&statistics_.block_bytes, &statistics_.active_bytes}) sum->add(key.size_class, block_bytes);
@@ -77,6 +77,7 @@ void Allocator::free(Address address) {
     // An event recorded during a capture would become part of the graph.
     if (captures_.empty()) record_events(waiting_blocks_.back());
   }
+  spare_blocks_.keep(std::move(entry));
   remind_of_spilled_blocks();
 }
 
@@ -256,7 +257,10 @@ void Allocator::finish_waiting_blocks() {
 }
 
 void Allocator::recycle(const Block& block) {
-  const Time now = listeners_.now();
+  // The time only decides what moves, and reading it can be a system call.
+  const bool may_move =
+      statistics_.spilled_bytes.all.current > 0 || young_.wanted_bytes() > 0 || block.was_born_spilled;
+  const Time now = may_move ? listeners_.now() : Time{};
   if (block.key.size_class == SizeClass::kLarge && young_.remove(block.number, block.was_born_spilled, now)) {
     listeners_.on_move_due();
   }

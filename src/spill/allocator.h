@@ -120,6 +120,7 @@ class Allocator {
   YoungBlocks young_;
   std::map<HeapKey, Heap> heaps_;
   std::unordered_map<Address, Block> blocks_;
+  SpareNodes<decltype(blocks_)> spare_blocks_;
   // Freed, but perhaps still in use on another stream.
   std::deque<Block> waiting_blocks_;
   std::map<PoolId, Pool> pools_;

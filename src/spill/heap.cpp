@@ -37,13 +37,13 @@ void Heap::give_back(Range range) {
 }
 
 void Heap::add_gap(Range gap) {
-  gap_bytes_at_.emplace(gap.begin, gap.bytes);
-  gaps_by_size_.emplace(gap.bytes, gap.begin);
+  spare_places_.insert(gap_bytes_at_, {gap.begin, gap.bytes});
+  spare_sizes_.insert(gaps_by_size_, {gap.bytes, gap.begin});
 }
 
 void Heap::remove_gap(Range gap) {
-  gap_bytes_at_.erase(gap.begin);
-  gaps_by_size_.erase({gap.bytes, gap.begin});
+  spare_places_.keep(gap_bytes_at_.extract(gap.begin));
+  spare_sizes_.keep(gaps_by_size_.extract({gap.bytes, gap.begin}));
 }
 
 bool Heap::starts_region(Address address) const {

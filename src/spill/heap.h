@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "spill/driver.h"
+#include "spill/spare_nodes.h"
 
 namespace headrace::spill {
 
@@ -28,6 +29,8 @@ class Heap {
   std::vector<Range> regions_;
   std::map<Address, int64_t> gap_bytes_at_;
   std::set<std::pair<int64_t, Address>> gaps_by_size_;
+  SpareNodes<decltype(gap_bytes_at_)> spare_places_;
+  SpareNodes<decltype(gaps_by_size_)> spare_sizes_;
   int64_t taken_count_ = 0;
 };
 

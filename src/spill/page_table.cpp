@@ -11,10 +11,18 @@ Address page_of(Address address) { return address - address % kPageBytes; }
 
 }  // namespace
 
+PageTable::Pages::iterator PageTable::page_from(Address address) {
+  std::optional<Pages::iterator>& recent = recent_pages_[address / kPageBytes % recent_pages_.size()];
+  if (recent && (*recent)->first == page_of(address)) return *recent;
+  const auto found = pages_.lower_bound(page_of(address));
+  if (found != pages_.end() && found->first == page_of(address)) recent = found;
+  return found;
+}
+
 bool PageTable::back(Range range, SizeClass size_class, Fallback fallback, bool may_wait) {
   // An idle host page holds nothing worth keeping, so a device page can replace it without a copy.
   std::vector<Address> missing, replaceable;
-  auto next = pages_.lower_bound(page_of(range.begin));
+  auto next = page_from(range.begin);
   for (Address address = page_of(range.begin); address < range.end(); address += kPageBytes) {
     if (next == pages_.end() || next->first != address) {
       missing.push_back(address);
@@ -56,13 +64,13 @@ bool PageTable::back(Range range, SizeClass size_class, Fallback fallback, bool 
 }
 
 void PageTable::add_user(Range range) {
-  for (auto at = pages_.find(page_of(range.begin)); at != pages_.end() && at->first < range.end(); ++at) {
+  for (auto at = page_from(range.begin); at != pages_.end() && at->first < range.end(); ++at) {
     if (Page& page = at->second; page.users++ == 0 && page.place == Place::kHost) count_page(page, 1);
   }
 }
 
 void PageTable::remove_user(Range range, Time now) {
-  for (auto at = pages_.find(page_of(range.begin)); at != pages_.end() && at->first < range.end(); ++at) {
+  for (auto at = page_from(range.begin); at != pages_.end() && at->first < range.end(); ++at) {
     Page& page = at->second;
     page.idle_since = now;
     if (--page.users == 0 && page.place == Place::kHost) count_page(page, -1);
@@ -200,6 +208,7 @@ void PageTable::map(Address address, const Page& page) {
 PageTable::Page PageTable::unmap(Address address) {
   wait_once();
   driver_.unmap_page(address);
+  recent_pages_[address / kPageBytes % recent_pages_.size()].reset();
   const Page page = pages_.extract(address).mapped();
   if (page.place == Place::kDevice || page.users > 0) count_page(page, -1);
   return page;

@@ -4,6 +4,7 @@
 // unmapped after a wait for the whole GPU. Because idle memory can be mapped anywhere, a fragmented heap never spills.
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <limits>
 #include <map>
@@ -68,6 +69,10 @@ class PageTable {
     std::vector<Address> idle;
   };
 
+  using Pages = std::map<Address, Page>;
+
+  // The page that holds this address, or else the next.
+  Pages::iterator page_from(Address address);
   Supply supply(Place place, SizeClass size_class, Range except = {}, Time idle_since = Time::max());
   int64_t count(const Supply& supply) const;
   std::optional<Memory> take(Supply& supply);
@@ -84,7 +89,9 @@ class PageTable {
   Driver& driver_;
   HostBudget& host_;
   Statistics& statistics_;
-  std::map<Address, Page> pages_;
+  Pages pages_;
+  // By page number. Activations come and go on a few pages, and the tree is no longer in the CPU's cache by the next.
+  std::array<std::optional<Pages::iterator>, 64> recent_pages_;
   // Unmapped, but kept: making a host page takes a thousand times longer than making a device page.
   std::vector<Memory> spare_host_pages_;
   std::optional<Address> staging_address_;

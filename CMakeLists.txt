@@ -81,6 +81,11 @@ if(HEADRACE_CUDA)
     set(CMAKE_CUDA_ARCHITECTURES 80 90-real CACHE STRING "The GPUs to build for; later ones compile the PTX of sm_80")
   endif()
   enable_language(CUDA)
+  # Earlier ones lack the fp8 product of sm_89, and 12.0 misreads initialisers that skip a member.
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
+    message(FATAL_ERROR "The CUDA back end needs CUDA 12.4 or later, and nvcc is ${CMAKE_CUDA_COMPILER_VERSION}. Name a "
+                        "later one in CUDACXX, or set HEADRACE_CUDA to OFF.")
+  endif()
   add_subdirectory(src/backends/cuda)
   target_link_libraries(headrace PUBLIC headrace_cuda)
   target_compile_definitions(headrace PUBLIC HEADRACE_WITH_CUDA)

@@ -105,13 +105,14 @@ install_python_packages() {
 provide_nvcc() {
   local nvcc driver packaged=$cuda_packages/nvidia/cu13/bin/nvcc
   for nvcc in "${CUDACXX:-nvcc}" "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc" "$packaged"; do
-    # CUDA 12 is the first with C++20.
-    if [[ $("$nvcc" --version 2>/dev/null) =~ release\ ([0-9]+) ]] && ((BASH_REMATCH[1] >= 12)); then
+    # CMakeLists.txt says why 12.4 is the oldest.
+    if [[ $("$nvcc" --version 2>/dev/null) =~ release\ ([0-9]+)\.([0-9]+) ]] &&
+      ((BASH_REMATCH[1] * 100 + BASH_REMATCH[2] >= 1204)); then
       command -v "$nvcc"
       return
     fi
   done
-  local remedy="Install the CUDA toolkit (12 or later) and put nvcc on PATH, or set HEADRACE_CUDA=OFF for the CPU alone."
+  local remedy="Install the CUDA toolkit (12.4 or later) and put nvcc on PATH, or set HEADRACE_CUDA=OFF for the CPU alone."
   if has_gpu; then
     driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader)
     ((${driver%%.*} >= 580)) ||

@@ -60,6 +60,9 @@ Case gradient_case(const Sizes& sizes, DType dtype) {
 std::vector<Case> attention_cases(DType dtype) {
   std::vector<Case> cases;
   for (const Sizes& sizes : kSizes) cases.push_back(attention_case(sizes, dtype));
+  Case& fp8 = cases.emplace_back(Case(cases.back()));
+  fp8.name += "/fp8";
+  std::get<Attention>(fp8.op).allow_fp8 = true;
   for (const Sizes& sizes : kGradientSizes) cases.push_back(gradient_case(sizes, dtype));
   return cases;
 }

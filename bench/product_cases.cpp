@@ -28,6 +28,9 @@ constexpr LinearSizes kLinears[] = {
     {"sdxl", 2048, 1280, 3840},
     {"sdxl", 2048, 1280, 10240, Epilogue::kGeglu},
     {"sdxl", 2048, 5120, 1280, Epilogue::kResidual},
+    {"wan", 7920, 3072, 3072, Epilogue::kResidual},
+    {"wan", 7920, 3072, 14336},
+    {"wan", 7920, 14336, 3072, Epilogue::kResidual},
     {"batch16", 65536, 320, 320},
     {"batch16", 65536, 320, 2560},
     {"batch16", 65536, 2560, 320},
@@ -74,6 +77,12 @@ Case conv_case(const ConvSizes& sizes, DType dtype) {
 std::vector<Case> product_cases(DType dtype) {
   std::vector<Case> cases;
   for (const LinearSizes& sizes : kLinears) cases.push_back(linear_case(sizes, dtype));
+  for (const LinearSizes& sizes : kLinears) {
+    if (sizes.workload != "wan") continue;
+    Case& fp8 = cases.emplace_back(linear_case(sizes, dtype));
+    fp8.name += "/fp8";
+    std::get<Linear>(fp8.op).allow_fp8 = true;
+  }
   for (const ConvSizes& sizes : kConvolutions) cases.push_back(conv_case(sizes, dtype));
   return cases;
 }

@@ -9,6 +9,7 @@
 #include "graph/build.h"
 #include "graph/conv3d.h"
 #include "graph/layers.h"
+#include "passes/fp8.h"
 #include "passes/widen.h"
 
 namespace headrace {
@@ -136,6 +137,7 @@ void bind_graph(nb::module_& module) {
              const std::string key = self.key();
              return nb::bytes(key.data(), key.size());
            })
+      .def("allowing_fp8", allow_fp8)
       .def("widened", widen_float16)
       .def("shape", [](const Graph& self, Value value) { return to_tuple(self.shape(value)); })
       .def("dtype", &Graph::dtype)

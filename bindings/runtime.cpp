@@ -64,6 +64,7 @@ std::function<void()> interrupt_poll() { return signal_poll(); }
 void bind_runtime(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def("description", [](Device& self) { return self.backend().description(); })
+      .def("has_fp8", [](Device& self) { return self.backend().capabilities().has_fp8; })
       .def("free_bytes", &Device::free_bytes, WithoutGil())
       .def("arena_bytes", &Device::arena_bytes, WithoutGil());
   module.def("open_device", open_device, WithoutGil());

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 
@@ -29,6 +29,7 @@ def accelerate(
     device: torch.device | str | None = None,
     memory_budget: int | str | None = None,
     replay: bool = True,
+    precision: Literal["fp8"] | None = None,
 ) -> T:
     """Makes a diffusers pipeline or any `nn.Module` run on the engine. Works in place, and returns its argument.
 
@@ -40,7 +41,11 @@ def accelerate(
             count, and wait on the host when they do not fit; on the CPU only working memory does. A call that cannot
             be made to fit raises OutOfMemoryError before it starts. By default, calls fit into what is free.
         replay: False runs the model's Python on every call, for models that read or write global variables.
+        precision: "fp8" rounds the operands of large 16-bit products and attention to 8 bits at inference, in every
+            model but a VAE. It is faster and less accurate, and `check` tells by how much; see docs/fp8.md.
     """
+    if precision not in (None, "fp8"):
+        raise UsageError(f'There is no precision {precision!r}. Pass "fp8", or None to keep the model\'s own.')
     if reason := obstacle_for(target):
         StandIns(reason).accelerate(target, device=device)
         return target
@@ -62,7 +67,8 @@ def accelerate(
     for model in models:
         _release_weights(model)
         _align_weights(model)
-        policy = Policy(tenancies.get(model), guards_overflow=hosts.is_autoencoder(model), vulkan=vulkan)
+        is_vae = hosts.is_autoencoder(model)
+        policy = Policy(tenancies.get(model), is_vae, vulkan, allows_fp8=precision == "fp8" and not is_vae)
         history = Report()
         # Attached afresh, since a host may have replaced the methods in the meantime.
         if attachment := attachment_of(model):
@@ -98,6 +104,11 @@ def _align_weights(model: torch.nn.Module) -> None:
 def runners_of(target: object) -> dict[str, Runner]:
     attachments = {name: attachment_of(module) for name, module in hosts.modules_of(target)}
     return {name: it.runner for name, it in attachments.items() if it is not None and it.runner is not None}
+
+
+def fp8_launches(target: object) -> int:
+    reports = (runner.report for runner in runners_of(target).values())
+    return sum(count for report in reports for kernel, count in report.kernels.items() if "_fp8_" in kernel)
 
 
 def vulkan_device_of(target: object) -> torch.device | None:

@@ -24,6 +24,8 @@ class Comparison:
     headrace_bytes: int
     difference: float
     """The largest relative L2 difference between the two results' tensors or pictures."""
+    in_fp8: bool = False
+    """Some of Headrace's kernels ran in fp8, so the difference is mostly their error."""
 
     @property
     def speedup(self) -> float:
@@ -35,6 +37,7 @@ class Comparison:
             f"{'plain':10}{self.plain_seconds * 1e3:9.1f} ms{format_bytes(self.plain_bytes):>14}\n"
             f"{'Headrace':10}{self.headrace_seconds * 1e3:9.1f} ms{format_bytes(self.headrace_bytes):>14}\n"
             f"{self.speedup:.2f}x plain's speed; relative difference {self.difference:.1e}"
+            f"{', with products or attention in fp8' if self.in_fp8 else ''}"
         )
 
 
@@ -94,7 +97,10 @@ def check(target: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     with contextlib.ExitStack() as undo:
         if not api.runners_of(target):
             undo.callback(api.restore, api.accelerate(target))
+        earlier_launches = api.fp8_launches(target)
         result, seconds, held_bytes = run(accelerated=True)
-    comparison = Comparison(plain_seconds, seconds, plain_bytes, held_bytes, measure.relative_error(result, expected))
+        in_fp8 = api.fp8_launches(target) > earlier_launches
+    difference = measure.relative_error(result, expected)
+    comparison = Comparison(plain_seconds, seconds, plain_bytes, held_bytes, difference, in_fp8)
     print(comparison)
     return comparison

@@ -34,6 +34,8 @@ class Policy:
     """Check float16 results, at the cost of a wait for the device, and redo overflowed work in float32."""
     vulkan: torch.device | None = None
     """Run on this Vulkan device, wherever the tensors are."""
+    allows_fp8: bool = False
+    """At inference, large products and attention may round their operands to fp8."""
 
 
 class Program:
@@ -46,6 +48,7 @@ class Program:
         self._report = programs.report
         self._tenancy = programs.policy.tenancy
         self._outputs = outputs
+        graph = graph.allowing_fp8() if programs.uses_fp8 else graph
         on_device = graph if programs.copies is None else _core.Mirror.for_device(graph)
         plan = Plan(on_device, programs.engine, self._tenancy, self._report)
         self._plan = plan if programs.copies is None else MirroredPlan(plan, graph, programs.copies)
@@ -116,6 +119,7 @@ class Programs:
         """Where the work is done. The tensors are on `device`."""
         self.engine_device = devices.open_device(self.engine)
         self.hardware = self.engine_device.description()
+        self.uses_fp8 = policy.allows_fp8 and self.engine_device.has_fp8()
         self.copies: Copies | None = None
         if policy.tenancy and self.engine.type == "vulkan":
             self.copies = Copies(policy.tenancy, device, self.engine)
@@ -129,6 +133,8 @@ class Programs:
         self._lock = threading.Lock()
 
     def get(self, graph: _core.Graph, outputs: Sequence[TensorSpec], reads_float16: bool) -> Program:
+        if self.policy.allows_fp8 and not self.uses_fp8:
+            self._note_no_fp8()
         guarded = self.policy.guards_overflow and reads_float16
         return self._find(graph.key(), lambda: Program(self, graph, outputs, guarded))
 
@@ -137,6 +143,12 @@ class Programs:
             (graph.key(), wish),
             lambda: TrainingProgram(graph, outputs, wish, self.device, self.policy.tenancy, self.report),
         )
+
+    def _note_no_fp8(self) -> None:
+        note = f'precision="fp8" needs an H100, H200, RTX 40 or RTX 50 GPU, so on {self.hardware} the model keeps its own precision'
+        if note not in self.report.notes:
+            warnings.warn(f"Headrace: {note}.", HeadraceWarning, stacklevel=1)
+            self.report.notes[note] = 1
 
     def _find(self, key: object, make: Callable[[], _Kind]) -> _Kind:
         with self._lock:

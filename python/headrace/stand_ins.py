@@ -16,7 +16,14 @@ class StandIns:
         self._reason = reason
 
     def accelerate(
-        self, target: Any, /, *, device: object = None, memory_budget: object = None, replay: bool = True
+        self,
+        target: Any,
+        /,
+        *,
+        device: object = None,
+        memory_budget: object = None,
+        replay: bool = True,
+        precision: object = None,
     ) -> Any:
         warn_once(self._reason)
         # The caller's inputs will be on that device. For Vulkan they stay where the weights are.

@@ -17,7 +17,8 @@ struct GroupMoments : RowOp {
 };
 
 // x [batch, positions, channels], weight [channels]?, bias [channels]? -> activation(normalised * weight + bias)
-// The weight and bias have x's dtype; in training, on CUDA and the CPU, both may be float32. So too for LayerNorm.
+// The weight and bias have x's dtype; both may be float32 in training on CUDA and the CPU, and wherever
+// Capabilities::has_kernel says so. So too for LayerNorm.
 // Where x is a strip of an image, a fourth operand holds the GroupMoments of all the image's strips, float32
 // [batch, strips, groups, 3], and the statistics are theirs together.
 struct GroupNorm : RowOp {

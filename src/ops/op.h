@@ -12,17 +12,18 @@
 #include "ops/norms.h"
 #include "ops/products.h"
 #include "ops/reductions.h"
+#include "ops/rotary.h"
 #include "ops/signals.h"
 #include "ops/sources.h"
 #include "ops/views.h"
 
 namespace headrace {
 
-// Back ends implement those from Iota to Noise, and may implement those after Detach.
+// Back ends implement those from Iota to Noise, and may implement Rotary and those after Detach.
 using Op = std::variant<Input, Number, Reshape, Permute, Slice, Broadcast, Concat, Pad, Iota, Copy, Gather, Elementwise,
                         Linear, GroupedLinear, MatMul, Conv2d, ResizeNearest, Pool2d, GroupMoments, GroupNorm,
                         LayerNorm, Softmax, Reduce, Attention, Conv1d, NormFactors, Lstm, ResizeLinear, CumulativeSum,
-                        Noise, Detach, PackWeight, GroupedCast, WeightGradient, ColumnSums, GroupNormSums,
+                        Noise, Rotary, Detach, PackWeight, GroupedCast, WeightGradient, ColumnSums, GroupNormSums,
                         GroupNormGradient, LayerNormSums, LayerNormGradient, AttentionGradient>;
 
 std::string_view name_of(const Op& op);

@@ -17,12 +17,14 @@ int64_t output_width(const Require& require, const TensorType& x, size_t weight,
 
 TensorType Linear::infer(OperandTypes operands) const {
   const Require require(kName, operands);
-  require.count(4);
+  const bool has_scale = operands.size() > kScale;
+  require.count(has_scale ? 5 : 4);
   const TensorType& x = require.floats(kX, 2);
   const int64_t width = output_width(require, x, kWeight, kBias);
   require.that(!gated || width % 2 == 0, "a gated product needs an even width");
   TensorType result{x.dtype, {x.shape[0], gated ? width / 2 : width}};
   require.type_if_present(kResidual, result);
+  if (has_scale) require.type(kScale, {x.dtype, {result.shape[1]}});
   return result;
 }
 

@@ -10,9 +10,11 @@ namespace headrace {
 // x [rows, in], weight [out, in], bias [out]?, residual? -> [rows, out]
 // With y = x weight^T + bias, the result is activation(y) + residual.
 // If gated, it is y[:, :out/2] * activation(y[:, out/2:]) + residual, of shape [rows, out/2]: GEGLU and SwiGLU.
+// Where Capabilities::scales_linears allows it, a fifth operand, one row of the result, multiplies each row before the
+// residual is added: the gate of a diffusion transformer's block.
 struct Linear : RowOp {
   static constexpr std::string_view kName = "linear";
-  enum Operand : size_t { kX, kWeight, kBias, kResidual };
+  enum Operand : size_t { kX, kWeight, kBias, kResidual, kScale };
   Activation activation = Activation::kNone;
   bool gated = false;
   bool allow_tf32 = false;

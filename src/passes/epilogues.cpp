@@ -88,6 +88,32 @@ Value halved(const Graph& graph, Value half, int64_t which) {
   return matches ? whole : kNoValue;
 }
 
+// The sum is either in the result's 16 bits, or in float32 and then rounded.
+Value fuse_scaled_residual(Rewriter& rewriter, Value value) {
+  Graph& graph = rewriter.graph();
+  const DType dtype = graph.dtype(value);
+  if (size_bytes(dtype) != 2) return kNoValue;
+  const Value wide = cast_source(graph, value);
+  if (wide != kNoValue && (graph.dtype(wide) != DType::kFloat32 || rewriter.uses(wide) != 1)) return kNoValue;
+  const auto narrow = [&](Value x) { return wide == kNoValue ? x : before_widening(graph, x, dtype); };
+  return on_either_side(rewriter, wide == kNoValue ? value : wide, Opcode::kAdd, [&](Value scaled, Value addend) {
+    if (rewriter.uses(scaled) != 1) return kNoValue;
+    return on_either_side(rewriter, scaled, Opcode::kMul, [&](Value factor, Value scales) {
+      const Value product = wide == kNoValue ? factor : cast_source(graph, factor);
+      if (product == kNoValue || graph.dtype(product) != dtype || rewriter.uses(factor) != 1) return kNoValue;
+      const ViewChain chain(graph, product);
+      if (without_epilogue<Linear>(graph[chain.source]) == nullptr || !is_private(rewriter, chain)) return kNoValue;
+      const Value row = repeated_row(graph, chain, scales);
+      const Value residual = narrow(addend);
+      if (row == kNoValue || residual == kNoValue || graph[residual].as<Broadcast>() != nullptr) return kNoValue;
+      Node node = graph[chain.source];
+      node.operands[Linear::kResidual] = chain.backward(graph, residual);
+      node.operands.push_back(build::cast(graph, row, dtype));
+      return chain.forward(graph, graph.add(node.op, node.operands));
+    });
+  });
+}
+
 }  // namespace
 
 // first_half(y) * activation(second_half(y)), y a product -> gated product
@@ -107,8 +133,10 @@ Value fuse_gate(Rewriter& rewriter, Value value) {
         rewriter.uses(linear_half) + rewriter.uses(gate) + rewriter.uses(activated) != 3) {
       return kNoValue;
     }
-    const Value gated = graph.add(Linear{.activation = activation, .gated = true, .allow_tf32 = linear->allow_tf32},
-                                  graph[chain.source].operands);
+    Linear fused = *linear;
+    fused.activation = activation;
+    fused.gated = true;
+    const Value gated = graph.add(fused, graph[chain.source].operands);
     return build::reshape(graph, gated, Shape(graph.shape(value)));
   });
 }
@@ -164,6 +192,11 @@ Value fuse_residual(Rewriter& rewriter, Value value) {
     if (const Value fused = fuse(rewriter, value); fused != kNoValue) return fused;
   }
   return kNoValue;
+}
+
+// product * row + r -> the same with a scale and a residual
+void fuse_scaled_residuals(Rewriter& rewriter, const Capabilities& capabilities) {
+  if (capabilities.scales_linears) rewriter.apply(fuse_scaled_residual);
 }
 
 // A 1D convolution times, or over, a constant -> the same with a scale

@@ -36,7 +36,8 @@ void merge(Rewriter& rewriter, const std::vector<Value>& linears) {
     operands.push_back(graph[linear].operands[Linear::kWeight]);
     operands.push_back(graph[linear].operands[Linear::kBias]);
   }
-  const Value group = graph.add(GroupedLinear{.allow_tf32 = graph[linears[0]].as<Linear>()->allow_tf32}, operands);
+  const Linear first = *graph[linears[0]].as<Linear>();
+  const Value group = graph.add(GroupedLinear{.allow_tf32 = first.allow_tf32, .allow_fp8 = first.allow_fp8}, operands);
   int64_t start = 0;
   for (const Value linear : linears) {
     const int64_t width = graph.shape(linear)[1];
@@ -53,14 +54,15 @@ void merge(Rewriter& rewriter, const std::vector<Value>& linears) {
 void group_linears(Rewriter& rewriter, const Capabilities& capabilities) {
   const Graph& graph = rewriter.graph();
   std::vector<std::vector<Value>> groups;
-  std::map<std::pair<Value, bool>, size_t> open_group;
+  std::map<std::tuple<Value, bool, bool>, size_t> open_group;
   Value previous_kernel = kNoValue;
   for (const Value value : rewriter.order()) {
     const Node& node = graph[value];
     if (is_view(node.op) || is_weight(graph, value)) continue;
     if (can_group(graph, node)) {
       const Value x = node.operands[Linear::kX];
-      const auto [open, is_new] = open_group.try_emplace({x, node.as<Linear>()->allow_tf32});
+      const auto [open, is_new] =
+          open_group.try_emplace({x, node.as<Linear>()->allow_tf32, node.as<Linear>()->allow_fp8});
       const bool is_small =
           graph.shape(x)[0] <= graph.shape(x)[1] && is_given(graph[node.operands[Linear::kWeight]].op);
       if (is_new || std::ssize(groups[open->second]) >= capabilities.max_grouped_linears ||

@@ -1,5 +1,7 @@
 #include "passes/matching.h"
 
+#include "graph/build.h"
+
 namespace headrace::rules {
 
 std::optional<Opcode> sole_opcode(const Graph& graph, Value value) {
@@ -28,6 +30,21 @@ Value before_widening(Graph& graph, Value value, DType dtype) {
   const ViewChain chain(graph, value);
   const Value narrow = cast_source(graph, chain.source);
   return narrow != kNoValue && graph.dtype(narrow) == dtype ? chain.forward(graph, narrow) : kNoValue;
+}
+
+Value repeated_row(Graph& graph, const ViewChain& chain, Value broadcast) {
+  if (graph[broadcast].as<Broadcast>() == nullptr) return kNoValue;
+  const Value small = graph[broadcast].operands[0];
+  const int64_t width = graph.shape(chain.source)[1];
+  Shape shape = graph.shape(small);
+  if (element_count(shape) == 1) return build::broadcast(graph, build::reshape(graph, small, {}), {width});
+
+  // Followed back through the views, the strides of `small` must come to stand still down the rows.
+  shape.insert(shape.begin(), graph.type(broadcast).rank() - shape.size(), 1);
+  Strides strides = row_major_strides(shape);
+  for (size_t axis = 0; axis < shape.size(); ++axis) strides[axis] *= shape[axis] > 1 ? 1 : 0;
+  const std::optional<Strides> at_source = chain.backward(graph, strides);
+  return at_source == Strides{0, 1} && element_count(shape) == width ? build::reshape(graph, small, {width}) : kNoValue;
 }
 
 bool has_kernel(const Graph& graph, const Op& op, const std::vector<Value>& operands,

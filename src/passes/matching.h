@@ -15,7 +15,9 @@ std::optional<float> constant_at(const Graph& graph, Value value);
 Value cast_source(const Graph& graph, Value value);
 // `value`, before it was widened from `dtype`.
 Value before_widening(Graph& graph, Value value, DType dtype);
-// For an op of training.
+// The one row that a broadcast repeats down the chain's source, which is a matrix.
+Value repeated_row(Graph& graph, const ViewChain& chain, Value broadcast);
+// As Capabilities::has_kernel.
 bool has_kernel(const Graph& graph, const Op& op, const std::vector<Value>& operands, const Capabilities& capabilities);
 
 // Nothing else reads the chain's source or its views, so the unfused result is not needed.

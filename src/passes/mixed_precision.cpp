@@ -1,4 +1,4 @@
-// Rewrites of the casts that autocast puts around float32 weights in a training step.
+// Rewrites of the casts that autocast puts around float32 weights, and that models put around their norms.
 #include <algorithm>
 #include <map>
 
@@ -51,6 +51,20 @@ Value narrow_norm(Rewriter& rewriter, Value value) {
   if (narrow[0] == kNoValue) return kNoValue;
   node.operands[0] = narrow[0];
   return chain.forward(graph, graph.add(node.op, are_all_narrow ? narrow : node.operands));
+}
+
+// The same at inference, for the float32 norm and modulation of a 16-bit transformer.
+void narrow_layer_norms(Rewriter& rewriter, const Capabilities& capabilities) {
+  if (capabilities.has_kernel == nullptr) return;
+  Graph& graph = rewriter.graph();
+  for (const Value value : rewriter.order()) {
+    if (rewriter.uses(value) == 0) continue;
+    rewriter.visit(value);
+    const Value result = narrow_norm(rewriter, value);
+    if (result == kNoValue) continue;
+    const Node& norm = graph[ViewChain(graph, result).source];
+    if (has_kernel(graph, norm.op, norm.operands, capabilities)) rewriter.replace(value, result);
+  }
 }
 
 // conv(x, narrow(weight)) -> conv(x, packed weight): one pass casts it and turns it channels-last.

@@ -14,22 +14,6 @@ Value before_rounding(const Graph& graph, Value value) {
   return wide != kNoValue && graph.dtype(wide) == DType::kFloat32 ? wide : value;
 }
 
-// The one row that a broadcast repeats down the chain's source, which is a matrix.
-Value repeated_row(Graph& graph, const ViewChain& chain, Value broadcast) {
-  if (graph[broadcast].as<Broadcast>() == nullptr) return kNoValue;
-  const Value small = graph[broadcast].operands[0];
-  const int64_t width = graph.shape(chain.source)[1];
-  Shape shape = graph.shape(small);
-  if (element_count(shape) == 1) return build::broadcast(graph, build::reshape(graph, small, {}), {width});
-
-  // Followed back through the views, the strides of `small` must come to stand still down the rows.
-  shape.insert(shape.begin(), graph.type(broadcast).rank() - shape.size(), 1);
-  Strides strides = row_major_strides(shape);
-  for (size_t axis = 0; axis < shape.size(); ++axis) strides[axis] *= shape[axis] > 1 ? 1 : 0;
-  const std::optional<Strides> at_source = chain.backward(graph, strides);
-  return at_source == Strides{0, 1} && element_count(shape) == width ? build::reshape(graph, small, {width}) : kNoValue;
-}
-
 // Offers `amend` the operands of a layer norm that `opcode` combines with one row, and that row.
 template <class Amend>
 Value fuse_row(Rewriter& rewriter, Value value, Opcode opcode, Amend amend) {

@@ -21,9 +21,13 @@ void on_each_node(Rewriter& rewriter, const Capabilities& /*capabilities*/) {
 // single instructions that they look for.
 constexpr std::array kPasses{
     Pass{"expand_training_ops", rules::expand_training_ops},
+    Pass{"find_rotations", rules::find_rotations},
     Pass{"merge_twins", rules::merge_twins},
+    Pass{"rejoin_slices", on_each_node<rules::rejoin_slices>},
     Pass{"drop_widening", on_each_node<rules::drop_widening>},
     Pass{"fuse_affine", on_each_node<rules::fuse_affine>},
+    Pass{"narrow_layer_norms", rules::narrow_layer_norms},
+    Pass{"fuse_norm_into_rotation", on_each_node<rules::fuse_norm_into_rotation>},
     Pass{"fold_pad_into_conv", on_each_node<rules::fold_pad_into_conv>},
     Pass{"fuse_prologue", on_each_node<rules::fuse_prologue>},
     Pass{"lower_pad", on_each_node<rules::lower_pad>},
@@ -36,6 +40,7 @@ constexpr std::array kPasses{
     Pass{"fuse_residual", on_each_node<rules::fuse_residual>},
     Pass{"fuse_scale", on_each_node<rules::fuse_scale>},
     Pass{"drop_turned_weights", rules::drop_turned_weights},
+    Pass{"fuse_scaled_residuals", rules::fuse_scaled_residuals},
     Pass{"group_linears", rules::group_linears},
     Pass{"fuse_elementwise", on_each_node<rules::fuse_elementwise>},
     Pass{"inline_constants", on_each_node<rules::inline_constants>},

@@ -7,6 +7,7 @@ namespace headrace::rules {
 
 void expand_training_ops(Rewriter& rewriter, const Capabilities& capabilities);
 void merge_twins(Rewriter& rewriter, const Capabilities& capabilities);
+Value rejoin_slices(Rewriter& rewriter, Value value);
 
 Value fold_pad_into_conv(Rewriter& rewriter, Value value);
 Value lower_pad(Rewriter& rewriter, Value value);
@@ -18,9 +19,13 @@ Value fuse_affine(Rewriter& rewriter, Value value);
 
 Value drop_round_trip(Rewriter& rewriter, Value value);
 Value narrow_norm(Rewriter& rewriter, Value value);
+void narrow_layer_norms(Rewriter& rewriter, const Capabilities& capabilities);
 void pack_conv_weights(Rewriter& rewriter, const Capabilities& capabilities);
 void group_casts(Rewriter& rewriter, const Capabilities& capabilities);
 void drop_turned_weights(Rewriter& rewriter, const Capabilities& capabilities);
+
+void find_rotations(Rewriter& rewriter, const Capabilities& capabilities);
+Value fuse_norm_into_rotation(Rewriter& rewriter, Value value);
 
 Value fuse_prologue(Rewriter& rewriter, Value value);
 void merge_low_rank(Rewriter& rewriter, const Capabilities& capabilities);
@@ -31,6 +36,7 @@ Value fuse_group_norm_activation(Rewriter& rewriter, Value value);
 Value fuse_shift(Rewriter& rewriter, Value value);
 Value fuse_residual(Rewriter& rewriter, Value value);
 Value fuse_scale(Rewriter& rewriter, Value value);
+void fuse_scaled_residuals(Rewriter& rewriter, const Capabilities& capabilities);
 
 void group_linears(Rewriter& rewriter, const Capabilities& capabilities);
 

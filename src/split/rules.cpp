@@ -94,6 +94,13 @@ class Rules {
     return cut_.axis < 2 ? cut_all() : cut({cut_.axis == 2 ? MatMul::kA : MatMul::kB});
   }
 
+  bool operator()(Rotary& /*op*/) {
+    for (const size_t table : {Rotary::kOwn, Rotary::kOther}) {
+      if (cut_.axis < 2 && operand_shape(table)[cut_.axis] > 1) cut({table});
+    }
+    return cut_.axis < 2 && cut({Rotary::kX});
+  }
+
   // A strip of queries attends to all the keys.
   bool operator()(Attention& op) {
     if (cut_.axis == 0) return cut_all();

@@ -1,7 +1,9 @@
 file(GLOB_RECURSE portable_sources CONFIGURE_DEPENDS *.cpp *.cu)
 set(hopper_sources ${portable_sources})
 list(FILTER hopper_sources INCLUDE REGEX "_sm90\\.cu$")
-list(FILTER portable_sources EXCLUDE REGEX "_sm90\\.cu$")
+set(fp8_sources ${portable_sources})
+list(FILTER fp8_sources INCLUDE REGEX "_sm89\\.cu$")
+list(FILTER portable_sources EXCLUDE REGEX "_sm(89|90)\\.cu$")
 
 # FindCUDAToolkit rejects NVIDIA's Python packages, which have no libcudart.so, so look beside the compiler.
 cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_directory)
@@ -32,3 +34,12 @@ if(hopper_sources)
   target_link_libraries(headrace_cuda_hopper PRIVATE headrace_core headrace_cuda_runtime)
   target_sources(headrace_cuda PRIVATE $<TARGET_OBJECTS:headrace_cuda_hopper>)
 endif()
+
+# fp8 came with sm_89, so these are built for it, as code and as PTX, and for whichever later GPUs are listed.
+set(fp8_architectures ${CMAKE_CUDA_ARCHITECTURES})
+list(FILTER fp8_architectures INCLUDE REGEX "^(9[0-9]|1[0-9][0-9])")
+list(APPEND fp8_architectures 89)
+add_library(headrace_cuda_fp8 OBJECT ${fp8_sources})
+set_target_properties(headrace_cuda_fp8 PROPERTIES CUDA_ARCHITECTURES "${fp8_architectures}")
+target_link_libraries(headrace_cuda_fp8 PRIVATE headrace_core headrace_cuda_runtime)
+target_sources(headrace_cuda PRIVATE $<TARGET_OBJECTS:headrace_cuda_fp8>)

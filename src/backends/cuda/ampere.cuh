@@ -14,6 +14,11 @@ namespace headrace::cuda {
 template <class T>
 concept SixteenBitFloat = std::is_same_v<T, __half> || std::is_same_v<T, __nv_bfloat16>;
 
+// A float8_e4m3, as the tensor cores take it from sm_89 on.
+struct Fp8 {
+  uint8_t bits;
+};
+
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
@@ -80,6 +85,11 @@ __device__ __forceinline__ void mma_16x8x16(float (&sums)[4], const uint32_t (&a
 //   b     for output column `row`, depths `depth` and `depth + 4`
 __device__ __forceinline__ void mma_16x8x8_tf32(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   HEADRACE_MMA("m16n8k8.row.col.f32.tf32.tf32");
+}
+
+// sums[16x8] += a[16x32] b[32x8] in fp8, from sm_89 on. Its operands' bytes lie as those of mma_16x8x16 do.
+__device__ __forceinline__ void mma_16x8x32_fp8(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  HEADRACE_MMA("m16n8k32.row.col.f32.e4m3.e4m3");
 }
 
 #undef HEADRACE_MMA

@@ -88,7 +88,11 @@ class CudaBackend final : public Backend {
     const auto has_kernel = [](const Op& op, OperandTypes operands) {
       return std::visit([&](const auto& it) { return cuda::has_kernel(it, operands); }, op);
     };
-    return {.records = true, .max_grouped_linears = kMostGroupedLinears, .has_kernel = has_kernel};
+    return {.records = true,
+            .has_fp8 = device_.has_fp8(),
+            .scales_linears = device_.hopper,
+            .max_grouped_linears = kMostGroupedLinears,
+            .has_kernel = has_kernel};
   }
 
   std::unique_ptr<Arena> make_arena() override { return make_device_arena(context_, device_.index); }

@@ -15,6 +15,9 @@ struct DeviceInfo {
   int sm_count = 0;
   int64_t max_shared_bytes = 0;  // For one block, after opting in.
   bool hopper = false;           // The sm_90a kernels may run.
+
+  // Without wgmma, only the GeForce families multiply fp8 faster than 16 bits: sm_89 and sm_12x.
+  bool has_fp8() const { return hopper || compute_capability == 89 || compute_capability / 10 == 12; }
 };
 
 // Throws DeviceError, with the remedy, if there is no usable driver, no such GPU, or the GPU is too old.

@@ -19,6 +19,7 @@ std::unique_ptr<Kernel> prepare(const Pool2d& op, const KernelSpec& spec, const 
 std::unique_ptr<Kernel> prepare(const GroupMoments& op, const KernelSpec& spec, const DeviceInfo& device);
 std::unique_ptr<Kernel> prepare(const GroupNorm& op, const KernelSpec& spec, const DeviceInfo& device);
 std::unique_ptr<Kernel> prepare(const LayerNorm& op, const KernelSpec& spec, const DeviceInfo& device);
+std::unique_ptr<Kernel> prepare(const Rotary& op, const KernelSpec& spec, const DeviceInfo& device);
 std::unique_ptr<Kernel> prepare(const Softmax& op, const KernelSpec& spec, const DeviceInfo& device);
 std::unique_ptr<Kernel> prepare(const Reduce& op, const KernelSpec& spec, const DeviceInfo& device);
 std::unique_ptr<Kernel> prepare(const Attention& op, const KernelSpec& spec, const DeviceInfo& device);
@@ -34,6 +35,8 @@ template <class T>
 bool has_kernel(const T& /*op*/, OperandTypes /*operands*/) {
   return false;
 }
+bool has_kernel(const Rotary& op, OperandTypes operands);
+inline bool has_kernel(const LayerNorm& /*op*/, OperandTypes /*operands*/) { return true; }
 
 // Where a gather reports an index outside its table: host memory that the device can write.
 struct IndexFault {

@@ -41,6 +41,20 @@ TEST_F(Passes, TwinsAreMergedAndDeadNodesDropped) {
   EXPECT_THAT(kernels({norm(x), norm(x)}, {"merge_twins"}), ElementsAre("group_norm", "group_norm"));
 }
 
+TEST_F(Passes, SlicesAreRejoinedOnlyWholeAndInOrder) {
+  const Value x = silu(image());
+  const auto part = [&](Value whole, int64_t start, int64_t length) {
+    return build::slice(graph, whole, 2, start, length);
+  };
+  const auto joined = [&](Value first, Value second) {
+    return kernels({norm(build::concat(graph, {first, second}, 2))});
+  };
+  EXPECT_THAT(joined(part(x, 0, 2), part(x, 2, 3)), Not(Contains("concat")));
+  EXPECT_THAT(joined(part(x, 2, 3), part(x, 0, 2)), Contains("concat"));
+  EXPECT_THAT(joined(part(x, 0, 2), part(x, 2, 2)), Contains("concat"));
+  EXPECT_THAT(joined(part(x, 0, 2), part(image(), 2, 3)), Contains("concat"));
+}
+
 TEST_F(Passes, AConstantCostsNoKernelOfItsOwn) {
   const auto scaled = [&](DType dtype) {
     return apply(Opcode::kSub, {build::constant(graph, 3, {dtype, {}}), silu(image())});

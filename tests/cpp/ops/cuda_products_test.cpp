@@ -2,7 +2,7 @@
 // SMs, so these tests state one: with few, a small problem takes the many waves of a large one.
 #ifdef HEADRACE_WITH_CUDA
 
-#include "backends/cuda/kernel_factories.h"
+#include "choosing_for.h"
 #include "support/op_test.h"
 
 namespace headrace::testing {
@@ -16,32 +16,6 @@ constexpr Conv2d kSame{.pad_before = {1, 1}, .pad_after = {1, 1}, .allow_tf32 = 
 constexpr Conv2d kUpsampling{.pad_before = {1, 1}, .pad_after = {1, 1}, .upsample = true, .allow_tf32 = true};
 constexpr Linear kPlain{.allow_tf32 = true};
 constexpr Linear kGeglu{.activation = Activation::kGelu, .gated = true, .allow_tf32 = true};
-
-// The real back end, but for the device that its kernels are chosen for.
-class ChoosingFor final : public Backend {
- public:
-  ChoosingFor(Backend& real, const cuda::DeviceInfo& device) : real_(real), device_(device) {}
-
-  std::unique_ptr<Kernel> prepare(const KernelSpec& spec) override {
-    if (const auto* linear = std::get_if<Linear>(&spec.op)) return cuda::prepare(*linear, spec, device_);
-    if (const auto* group = std::get_if<GroupedLinear>(&spec.op)) return cuda::prepare(*group, spec, device_);
-    if (const auto* product = std::get_if<MatMul>(&spec.op)) return cuda::prepare(*product, spec, device_);
-    return cuda::prepare(std::get<Conv2d>(spec.op), spec, device_);
-  }
-
-  std::string description() const override { return real_.description(); }
-  Capabilities capabilities() const override { return real_.capabilities(); }
-  std::unique_ptr<Arena> make_arena() override { return real_.make_arena(); }
-  void submit(Queue queue, const std::function<void()>& work) override { real_.submit(queue, work); }
-  std::unique_ptr<Recording> record(const std::function<void(Queue)>& work) override { return real_.record(work); }
-  void upload(Queue queue, std::span<const std::byte> from, void* to) override { real_.upload(queue, from, to); }
-  void download(Queue queue, const void* from, std::span<std::byte> to) override { real_.download(queue, from, to); }
-  void synchronize(Queue queue) override { real_.synchronize(queue); }
-
- private:
-  Backend& real_;
-  cuda::DeviceInfo device_;
-};
 
 class CudaProductTest : public OpTest {
  protected:
@@ -184,6 +158,25 @@ TEST_P(HopperProductTest, GatesInTheTile) {
   EXPECT_EQ(check_on(kH100Sms, true, kGeglu, linear(300, 200, 192)), "linear_wgmma_128x64");
   EXPECT_EQ(check_on(4, true, kGeglu, linear(1100, 200, 448)), "linear_wgmma_128x128_turns");
   EXPECT_EQ(check_on(4, true, kGeglu, linear(200, 1032, 1024)), "linear_wgmma_128x256");
+}
+
+TEST_P(HopperProductTest, ScaleComesBeforeTheResidual) {
+  const auto unit = [&](int sm_count, bool hopper, const Linear& op, int64_t rows, int64_t in, int64_t out) {
+    std::vector<Shape> shapes = linear(rows, in, op.gated ? 2 * out : out);
+    shapes.back() = {rows, out};
+    shapes.push_back({out});
+    return check_on(sm_count, hopper, op, shapes).substr(std::string_view("linear_scaled_").size());
+  };
+  EXPECT_THAT(unit(2, false, kPlain, 300, 200, 264), HasSubstr("mma"));
+  EXPECT_EQ(unit(kH100Sms, true, kPlain, 70, 4104, 96), "wgmma_128x64_split");
+  EXPECT_THAT(unit(4, true, kGeglu, 1100, 200, 224), HasSubstr("wgmma"));
+  if (dtype() == DType::kFloat32) return;
+  EXPECT_EQ(unit(4, true, kPlain, 2300, 200, 384), "wgmma_128x128_turns");
+  EXPECT_EQ(unit(4, true, kPlain, 2300, 200, 320), "wgmma_128x160_turns");
+  EXPECT_EQ(unit(4, true, kPlain, 200, 1032, 480), "wgmma_128x256");
+  for (const int64_t out : {24, 160}) {
+    check(Linear{}, {normal({130, 72}), as_weight(unit_weight({out, 72})), kAbsent, normal({130, out}), normal({out})});
+  }
 }
 
 TEST_P(HopperProductTest, PairsOfBlocksShareWeights) {

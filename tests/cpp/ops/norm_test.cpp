@@ -106,7 +106,9 @@ TEST_P(NormTest, GroupNormOfAStripTakesTheGivenMoments) {
 }
 
 TEST_P(NormTest, LayerNormAtTheWidthsOfTheModels) {
-  for (const int64_t width : {320, 512, 640, 768, 1024, 1280}) check(LayerNorm{}, with_affine(uneven({37, width})));
+  for (const int64_t width : {320, 512, 640, 768, 1024, 1280, 1536, 3072}) {
+    check(LayerNorm{}, with_affine(uneven({37, width})));
+  }
 }
 
 TEST_P(NormTest, LayerNormAtAwkwardSizes) {

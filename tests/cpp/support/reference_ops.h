@@ -21,6 +21,7 @@ void compute(const Pool2d& op, HostOperands operands, HostTensor& y);
 void compute(const GroupMoments& op, HostOperands operands, HostTensor& y);
 void compute(const GroupNorm& op, HostOperands operands, HostTensor& y);
 void compute(const LayerNorm& op, HostOperands operands, HostTensor& y);
+void compute(const Rotary& op, HostOperands operands, HostTensor& y);
 void compute(const Softmax& op, HostOperands operands, HostTensor& y);
 void compute(const Reduce& op, HostOperands operands, HostTensor& y);
 

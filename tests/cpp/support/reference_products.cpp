@@ -69,6 +69,7 @@ void compute(const Linear& op, HostOperands operands, HostTensor& y) {
     const double value = affine(i / out, i % out);
     y.values[i] =
         op.gated ? value * activate(op.activation, affine(i / out, out + i % out)) : activate(op.activation, value);
+    if (operands.size() > Linear::kScale) y.values[i] *= operands[Linear::kScale]->values[i % out];
     y.values[i] += element_or(operands, Linear::kResidual, i, 0);
   }
 }

@@ -88,6 +88,25 @@ void softmax_in_place(std::span<double> row) {
   for (double& value : row) value /= total;
 }
 
+void compute(const Rotary& op, HostOperands operands, HostTensor& y) {
+  HostTensor x = *operands[Rotary::kX];
+  const int64_t heads = y.type.shape[2];
+  const int64_t size = y.type.shape[3];
+  if (op.norm_heads > 0) {
+    HostTensor rows = x;
+    rows.type.shape = {x.type.elements() / (op.norm_heads * size), op.norm_heads * size};
+    const std::array<const HostTensor*, 3> norm_operands{&rows, operands[Rotary::kWeight], nullptr};
+    x = evaluate(LayerNorm{.epsilon = op.epsilon, .centered = false}, norm_operands);
+  }
+  for (int64_t i = 0; i < std::ssize(y.values); ++i) {
+    const auto entry = [&](size_t table) {
+      const std::vector<double>& values = operands[table]->values;
+      return values[(i / (heads * size) * size + i % size) % values.size()];
+    };
+    y.values[i] = x.values[i] * entry(Rotary::kOwn) + x.values[i ^ 1] * entry(Rotary::kOther);
+  }
+}
+
 void compute(const Softmax& /*op*/, HostOperands operands, HostTensor& y) {
   y.values = operands[0]->values;
   for_each_row(y.values, y.type.shape[1], softmax_in_place);

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "backends/cuda/attention/describe.h"
+#include "backends/cuda/attention/fp8_attention.h"
 #include "backends/cuda/kernel_factories.h"
 
 namespace headrace::cuda {
@@ -69,6 +70,7 @@ class AttentionKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> prepare(const Attention& op, const KernelSpec& spec, const DeviceInfo& device) {
+  if (auto fp8 = try_fp8_attention(op, spec, device)) return fp8;
   return std::make_unique<AttentionKernel>(op, spec, device);
 }
 

@@ -68,9 +68,12 @@ __device__ __forceinline__ float restrict_scores(ScoreFragments<Tiling>& scores,
   using T = typename Tiling::T;
   float factor = problem.log2_scale;
   if constexpr (Tiling::kIsPlain) {
-    if (place.keys == Tiling::kTileKeys) return factor;
+    // It runs at most once. As an `if`, the compiler would test every score of every tile.
+#pragma unroll 1
+    for (int keys = place.keys; keys < Tiling::kTileKeys; keys += Tiling::kTileKeys) {
 #pragma unroll
-    for (int tile = 0; tile < Tiling::kRowTiles; ++tile) hide_columns(scores[tile], place.keys, place.keys);
+      for (int tile = 0; tile < Tiling::kRowTiles; ++tile) hide_columns(scores[tile], keys, keys);
+    }
     return factor;
   }
   // Leaving the factor to the softmax saves an instruction a score, but costs the last bits of very large scores.

@@ -96,6 +96,12 @@ class RunningSoftmax {
   // factors that bring sums over the earlier tiles to the new peaks.
   template <int kCount>
   __device__ __forceinline__ float2 absorb(float (&scores)[kCount], float factor) {
+    return absorb(scores, {factor, factor});
+  }
+
+  // With a factor for each row.
+  template <int kCount>
+  __device__ __forceinline__ float2 absorb(float (&scores)[kCount], const float (&factors)[2]) {
     float bases[2];
     float corrections[2];
 #pragma unroll
@@ -103,14 +109,16 @@ class RunningSoftmax {
       float peak = fold_row(scores, half, [](float a, float b) { return fmaxf(a, b); });
       peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, 1));
       peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, 2));
-      peak = fmaxf(peaks_[half], __fmul_rn(peak, factor));
+      peak = fmaxf(peaks_[half], __fmul_rn(peak, factors[half]));
       // While a row is wholly masked, its weights must be zero and not 2^(inf - inf).
       bases[half] = peak == -INFINITY ? 0.0F : peak;
       corrections[half] = power_of_two(peaks_[half] - bases[half]);
       peaks_[half] = peak;
     }
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) scores[i] = power_of_two(fmaf(scores[i], factor, -bases[fragment_half(i)]));
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = power_of_two(fmaf(scores[i], factors[fragment_half(i)], -bases[fragment_half(i)]));
+    }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float total = fold_row(scores, half, [](float a, float b) { return a + b; });

@@ -6,28 +6,25 @@
 // exponential and 4 * head size FLOPs: heads under 64 are bound by the first, and larger ones by the second.
 #pragma once
 
-#include <algorithm>
-
-#include "backends/cuda/attention/softmax.cuh"
-#include "backends/cuda/attention/wgmma_pipeline.cuh"
+#include "backends/cuda/attention/wgmma_seat.cuh"
 
 namespace headrace::cuda {
 
 // One computing warpgroup.
 template <class Tiling>
-class AttentionWarpgroup {
+class AttentionWarpgroup : WarpgroupSeat<Tiling> {
   using T = typename Tiling::T;
+  using Seat = WarpgroupSeat<Tiling>;
+  using Seat::arguments_, Seat::rings_, Seat::slice, Seat::own_queries, Seat::index_;
   static constexpr int kDepthSteps = ceil_div(Tiling::kSliceSize, 16);
   static constexpr int kKeySteps = Tiling::kTileKeys / 16;
-  static constexpr int kPanelSteps = kPanelSize / 16;
   // Named barriers.
-  static constexpr int kFirstOwnBarrier = 1;
-  static constexpr int kFirstTurnBarrier = 5;
-  static constexpr int kExchangeBarrier = 9;
+  static constexpr int kFirstTurnBarrier = Seat::kFirstFreeBarrier;
+  static constexpr int kExchangeBarrier = kFirstTurnBarrier + 4;
 
  public:
   __device__ __forceinline__ AttentionWarpgroup(const WgmmaAttentionArguments& arguments, std::byte* shared, int index)
-      : arguments_(arguments), shared_(shared), rings_(shared_address(shared)), index_(index) {
+      : Seat(arguments, shared, index), shared_(shared) {
     if (index_ == Tiling::kConsumers - 1) end_turn();
   }
 
@@ -45,7 +42,7 @@ class AttentionWarpgroup {
       attend_tile_by_tile(softmax, last_tile, ragged_keys);
     }
     scale_rows(results_, softmax.normalizers());
-    store_results(job);
+    this->store_results(job, results_);
   }
 
  private:
@@ -88,20 +85,8 @@ class AttentionWarpgroup {
     }
   }
 
-  __device__ __forceinline__ int slice() const { return index_ % Tiling::kSlices; }
-  __device__ __forceinline__ uint32_t own_queries() const {
-    return rings_.queries.tile() + index_ * Tiling::kSlicePanels * Tiling::kQueryPanelBytes;
-  }
   __device__ __forceinline__ uint32_t slice_offset() const {
     return slice() * Tiling::kSlicePanels * Tiling::kKeyPanelBytes;
-  }
-
-  // This lane's row address for 16 columns of the warp's rows in the query tile.
-  __device__ __forceinline__ uint32_t matrix_address(int step) const {
-    const uint32_t row = threadIdx.x % kWarpgroupThreads / kWarpSize * kWarpQueries + threadIdx.x % 16;
-    const uint32_t column_bytes = step % kPanelSteps * 32 + threadIdx.x % kWarpSize / 16 * kVectorBytes;
-    return own_queries() + step / kPanelSteps * Tiling::kQueryPanelBytes +
-           swizzled<kPanelRowBytes>(row * kPanelRowBytes + column_bytes);
   }
 
   // Warpgroups start their products in turn, so that one's softmax falls beside another's products.
@@ -182,36 +167,7 @@ class AttentionWarpgroup {
     scale_rows(results_, corrections);
   }
 
-  // Each warp's results leave through the place of its queries.
-  __device__ __forceinline__ void store_results(const AttentionJob& job) {
-    sync_named_barrier(kFirstOwnBarrier + index_, kWarpgroupThreads);
-#pragma unroll
-    for (int step = 0; step < kDepthSteps; ++step) {
-      uint32_t packed[4];
-      pack_columns<T>(packed, results_, step);
-      store_matrices(matrix_address(step), packed);
-    }
-    fence_shared_for_async();
-    const int warp_row = warp_index() % 4 * kWarpQueries;
-    __syncwarp();
-    if (elect_one_lane()) {
-#pragma unroll
-      for (int panel = 0; panel < Tiling::kSlicePanels; ++panel) {
-        store_box(arguments_.result, own_queries() + panel * Tiling::kQueryPanelBytes + warp_row * kPanelRowBytes,
-                  {(slice() * Tiling::kSlicePanels + panel) * kPanelSize,
-                   job.first_query + index_ / Tiling::kSlices * kWarpgroupQueries + warp_row, job.head, job.batch});
-      }
-      commit_stores();
-      wait_for_store_reads<0>();
-    }
-    __syncwarp();
-    rings_.queries.release();
-  }
-
-  const WgmmaAttentionArguments& arguments_;
   std::byte* shared_;
-  AttentionRings<Tiling> rings_;
-  int index_;
   int exchange_offset_ = 0;
   float scores_[Tiling::kTileKeys / 2];
   uint32_t weights_[kKeySteps][4];
@@ -219,51 +175,11 @@ class AttentionWarpgroup {
 };
 
 template <class Tiling>
-__global__ void __launch_bounds__(Tiling::kThreads, 1)
-    attend_with_wgmma(const __grid_constant__ WgmmaAttentionArguments arguments) {
-  extern __shared__ __align__(kTileAlignmentBytes) std::byte wgmma_attention_shared[];
-  const AttentionRings<Tiling> rings(shared_address(wgmma_attention_shared));
-  if (threadIdx.x == 0) {
-    for (const CUtensorMap* map : {&arguments.query, &arguments.key, &arguments.value, &arguments.result}) {
-      prefetch_tensor_map(*map);
-    }
-    rings.init();
-  }
-  __syncthreads();
-  begin_kernel();
-
-  const int warpgroup = warpgroup_index();
-  if (warpgroup == 0) {
-    if constexpr (Tiling::kConsumers > 1) shrink_registers_to<Tiling::kLoaderRegisters>();
-    if (threadIdx.x < kWarpSize && elect_one_lane()) load_attention_tiles(arguments, rings);
-  } else {
-    if constexpr (Tiling::kConsumers > 1) grow_registers_to<Tiling::kConsumerRegisters>();
-    AttentionWarpgroup<Tiling> consumer(arguments, wgmma_attention_shared, warpgroup - 1);
-#pragma unroll 1
-    for (uint32_t job = blockIdx.x; job < arguments.jobs; job += gridDim.x) consumer.run(job);
-  }
-}
-
-template <class Tiling>
 void launch_wgmma_attention(const AttentionProblem& problem, const DeviceInfo& device, cudaStream_t stream) {
-  const auto map_of = [&](const HeadTensor& tensor, int64_t tokens, int box_tokens) {
-    return head_map<typename Tiling::T>(problem, tensor, tokens, box_tokens);
-  };
-  const int64_t query_blocks = ceil_div(problem.queries, Tiling::kQueries);
-  const WgmmaAttentionArguments arguments{
-      .query = map_of(problem.query, problem.queries, kWarpgroupQueries),
-      .key = map_of(problem.key, problem.keys, Tiling::kTileKeys),
-      .value = map_of(problem.value, problem.keys, Tiling::kTileKeys),
-      .result = map_of(problem.result, problem.queries, kWarpQueries),
-      .heads = static_cast<int>(problem.heads),
-      .keys = static_cast<int>(problem.keys),
-      .query_blocks = static_cast<int>(query_blocks),
-      .jobs = static_cast<int>(query_blocks * problem.heads * problem.batch),
-      .log2_scale = problem.log2_scale,
-  };
-  const int blocks = std::min(arguments.jobs, device.sm_count);
-  launch_kernel(attend_with_wgmma<Tiling>, dim3(blocks), dim3(Tiling::kThreads), Tiling::kSharedBytes, stream,
-                arguments);
+  WgmmaAttentionArguments arguments{};
+  arguments.key = head_map<typename Tiling::T>(problem, problem.key, problem.keys, Tiling::kTileKeys);
+  arguments.value = head_map<typename Tiling::T>(problem, problem.value, problem.keys, Tiling::kTileKeys);
+  launch_warpgroups<Tiling, AttentionWarpgroup<Tiling>>(problem, arguments, device, stream);
 }
 
 template <class Tiling>

@@ -17,7 +17,8 @@ constexpr int kWarpgroupQueries = 64;
 constexpr int kWarpQueries = 16;
 
 // kRowGroups x kSlices warpgroups compute. Each takes 64 queries and one of kSlices slices of the head.
-template <class Element, int kHead, int kKeys, int kRowGroupCount, int kSliceCount = 1>
+// kKeyBytes is the size of an element of the keys and values.
+template <class Element, int kHead, int kKeys, int kRowGroupCount, int kSliceCount = 1, int kKeyBytes = 2>
 struct WgmmaTiling {
   using T = Element;
   static constexpr int kHeadSize = kHead;
@@ -43,7 +44,8 @@ struct WgmmaTiling {
   static constexpr int kQueryPanelBytes = kWarpgroupQueries * kPanelRowBytes;
   static constexpr int kQueryTileBytes = kRowGroups * kPanels * kQueryPanelBytes;
   static constexpr int kKeyPanelBytes = kTileKeys * kPanelRowBytes;
-  static constexpr int kKeyTileBytes = kPanels * kKeyPanelBytes;
+  static constexpr int kKeyPanels = kPanels * kKeyBytes / 2;
+  static constexpr int kKeyTileBytes = kKeyPanels * kKeyPanelBytes;
   static constexpr int kExchangeBytes = kSlices > 1 ? sizeof(float) * kSlices* kQueries* kTileKeys : 0;
 
   // Hopper allows a block 227 KiB; the rest is for the barriers.
@@ -78,6 +80,7 @@ struct WgmmaAttentionArguments {
   int query_blocks;  // Of one head.
   int jobs;          // Over all heads and the batch.
   float log2_scale;
+  const float2* units;  // In fp8, of each tile's keys and values.
 };
 
 // One block of queries of one head. A thread block takes every gridDim.x-th.
@@ -178,7 +181,7 @@ __device__ __forceinline__ void load_attention_tiles(const WgmmaAttentionArgumen
     const auto load = [&](auto& ring, const CUtensorMap& map, int first_key) {
       ring.claim();
 #pragma unroll
-      for (int panel = 0; panel < Tiling::kPanels; ++panel) {
+      for (int panel = 0; panel < Tiling::kKeyPanels; ++panel) {
         load_box(ring.tile() + panel * Tiling::kKeyPanelBytes, map, ring.filled(),
                  {panel * kPanelSize, first_key, job.head, job.batch});
       }

@@ -10,16 +10,20 @@ namespace headrace::cuda {
 namespace {
 
 // Widths of 320, 640 and 1280 then fill teams of 8, 16 and 32 exactly.
-constexpr int kVectorsInThread = 5;
+constexpr int kVectorsOfShortRows = 5;
+// And so do 1536 and 3072 those of 32 and 64. Such rows come in tensors that are bound by memory, so their threads load
+// the weight and bias late, which leaves registers for more of x to be in flight.
+constexpr int kVectorsOfLongRows = 6;
 // Smaller blocks than other teams' spread a few hundred rows over more of the GPU.
 constexpr int kLeastBlockThreads = 128;
 
-template <class T, class W, bool kActivates>
-__global__ void __launch_bounds__(kTeamBlockThreads, 2)
+template <class T, class W, bool kActivates, bool kIsLong>
+__global__ void __launch_bounds__(kTeamBlockThreads, kIsLong ? 3 : 2)
     layer_norm(NormProblem problem, int team_size, NormTensors<T> tensors) {
   constexpr int kLanes = kVectorLanes<T>;
+  constexpr int kVectorsInThread = kIsLong ? kVectorsOfLongRows : kVectorsOfShortRows;
   using Own = Affine<W, kLanes>;
-  constexpr bool kHoldsAffine = sizeof(W) == sizeof(T);  // A wider one would take too many registers.
+  constexpr bool kHoldsAffine = !kIsLong && sizeof(W) == sizeof(T);  // A wider one would take too many registers.
   const Team team(team_size);
   // Teams past the last row still take part in the block's barriers.
   const int width = team.number() < problem.images ? static_cast<int>(problem.group_channels) : 0;
@@ -30,8 +34,10 @@ __global__ void __launch_bounds__(kTeamBlockThreads, 2)
       if (channel < width) visit(i, channel);
     }
   };
-  const T* x = tensors.x + team.number() * problem.x.image;
-  T* result = tensors.result + team.number() * problem.result.image;
+  // The product before leaves its last rows in the cache, and the one after starts with the first.
+  const int64_t row = kIsLong ? problem.images - 1 - team.number() : team.number();
+  const T* x = tensors.x + row * problem.x.image;
+  T* result = tensors.result + row * problem.result.image;
   const float share = 1 / static_cast<float>(problem.group_channels);
   if (team.number() == 0) for_each_vector([&](int, int channel) { Own::prefetch(tensors, channel); });
   begin_kernel();
@@ -87,13 +93,17 @@ std::unique_ptr<Kernel> prepare(const LayerNorm& op, const KernelSpec& spec, con
                             .unit_length = op.unit_length,
                             .wide_affine = has_wide_affine(spec, LayerNorm::kWeight, 2)};
   const int64_t vectors = x.shape[1] * size_bytes(x.dtype) / kVectorBytes;
-  if (!all_have_vector_rows(spec) || vectors > kVectorsInThread * kTeamBlockThreads) {
+  if (!all_have_vector_rows(spec) || vectors > kVectorsOfShortRows * kTeamBlockThreads) {
     return prepare_general_norm("layer_norm_general", x.dtype, problem);
   }
-  const int team_size = team_size_for(vectors, kVectorsInThread);
+  const bool activates = op.activation != Activation::kNone;
+  const bool is_long = vectors > kVectorsOfShortRows * kWarpSize && !activates;
+  const int team_size = team_size_for(vectors, is_long ? kVectorsOfLongRows : kVectorsOfShortRows);
   const int threads = std::max(team_size, kLeastBlockThreads);
   return dispatch_norm(x.dtype, problem.wide_affine, [&]<class T, class W>(T, W) {
-    const auto kernel = op.activation == Activation::kNone ? layer_norm<T, W, false> : layer_norm<T, W, true>;
+    const auto kernel = is_long     ? layer_norm<T, W, false, true>
+                        : activates ? layer_norm<T, W, true, false>
+                                    : layer_norm<T, W, false, false>;
     return make_kernel("layer_norm_registers", [=](const Launch& launch) {
       launch_kernel(kernel, blocks_for(problem.images * team_size, threads), threads, 0, stream_of(launch.queue),
                     problem, team_size, NormTensors<T>(launch));

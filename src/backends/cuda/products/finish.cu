@@ -1,6 +1,6 @@
 // Ends a Product whose bare float32 sums lie in scratch: adds the splits of the depth in a fixed order, and fuses bias,
-// shift, activation, gate and residual, at any alignment. It reads 4 bytes for each split of each element, mostly from
-// L2, and is bound by that.
+// shift, activation, gate, scale and residual, at any alignment. It reads 4 bytes for each split of each element,
+// mostly from L2, and is bound by that.
 #include <algorithm>
 
 #include "backends/cuda/launch.cuh"

@@ -35,6 +35,12 @@ __device__ __forceinline__ void finish_columns(const Product& product, const Par
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) values[i] *= factors[i];
   }
+  if (product.scale) {
+    float scales[kLanes];
+    load_floats(static_cast<const T*>(product.scale) + column, scales);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) values[i] *= scales[i];
+  }
 #pragma unroll
   for (int i = 0; i < kLanes; ++i) values[i] += residual[i];
   store_floats(static_cast<T*>(product.result) + part.result_offset + product.result_strides.offset(pixel) + column,

@@ -17,6 +17,8 @@ struct TileShape {
   bool alternates = false;
 
   constexpr bool can_gate() const { return columns % (2 * kBandColumns) == 0; }
+  // Only large products gain from a scale or from fp8.
+  constexpr bool can_scale() const { return alternates || columns == 256; }
   bool operator==(const TileShape&) const = default;
 };
 
@@ -38,6 +40,12 @@ bool fits_sm90(const Product& product);
 // If `paired`, two blocks share each load of the weights, and the row tiles are even in number.
 void launch_multiply_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count,
                           cudaStream_t stream);
+
+// The same for a product that scales its sums, with no partial sums and a shape that can.
+void launch_multiply_scaled_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count,
+                                 cudaStream_t stream);
+void launch_multiply_fp8_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count,
+                              cudaStream_t stream);
 
 // Adds up the partial sums, in a fixed order, and applies the epilogue.
 void launch_finish(const Product& product, cudaStream_t stream);

@@ -47,6 +47,7 @@ struct Part {
   int64_t result_offset = 0, residual_offset = 0;  // In elements, from Product::result and Product::residual.
   int64_t first_partial_column = 0;
   int first_column_tile = 0;
+  int first_unit = 0;                        // Of its columns, in Product::units.
   uint8_t first_tap_y = 0, first_tap_x = 0;  // Moves the window.
 };
 
@@ -68,6 +69,8 @@ struct Product {
   Activation activation = Activation::kNone;
   bool gated = false;
   bool allow_tf32 = false;
+  bool is_fp8 = false;  // x and the weights are float8_e4m3, each row in a unit of its own.
+  bool has_scale = false;
   // Bias, shift, residual and result are aligned vectors, and every part has a multiple of kThreadColumns.
   bool has_vectors = false;
   bool turned_weights = false;  // Only in a 16-bit product of two matrices.
@@ -85,7 +88,9 @@ struct Product {
 
   const void* x = nullptr;
   const void* shift = nullptr;
+  const void* scale = nullptr;  // One for each column of the result, applied before the residual is added.
   const void* residual = nullptr;
+  const void* units = nullptr;  // In bfloat16: of the rows of x, and then of each part's columns.
   void* result = nullptr;
   // If set, [splits, rows, partial_columns] takes the bare sums, and launch_finish does the rest.
   float* partials = nullptr;
@@ -95,6 +100,9 @@ struct Product {
 
   // Rules out the tensor cores.
   constexpr bool is_exact() const { return dtype == DType::kFloat32 && !allow_tf32; }
+  constexpr DType operand_dtype() const { return is_fp8 ? DType::kFloat8E4M3 : dtype; }
+  // Then a tile's sums cannot start from the bias and the residual.
+  constexpr bool scales_sums() const { return is_fp8 || has_scale; }
   // Then the first half of a warp's columns are values, and the second half their gates.
   constexpr bool gates_in_tile() const { return gated && partial_columns == 0; }
   constexpr int64_t taps() const { return frame_taps * height.taps * width.taps; }

@@ -20,8 +20,7 @@ bool is_packed(const Layout& weight) {
 
 std::string unit_name(const Product& product, const Schedule& schedule) {
   if (!schedule.is_sm90()) return product.is_exact() ? "fma" : "mma";
-  return fmt::format("wgmma_{}x{}{}{}", kTileRows, schedule.shape.columns, schedule.shape.alternates ? "_turns" : "",
-                     schedule.paired ? "_paired" : "");
+  return schedule.sm90_name();
 }
 
 }  // namespace
@@ -31,9 +30,11 @@ ProductKernel::ProductKernel(ProductSpec spec, const DeviceInfo& device)
   product_.channels = packed_channels(spec_.x);
   // A tile starts its sums from the residual, so nothing may come between the two; and its GELU is not quite float32.
   const bool activates = spec_.activation != Activation::kNone || spec_.gated;
-  const bool needs_partials = !product_.has_vectors || (activates && spec_.residual) ||
+  const bool on_sm90 = device.hopper && suits_sm90();
+  const bool tiles_scale = on_sm90 && size_bytes(product_.dtype) == 2;
+  const bool needs_partials = !product_.has_vectors || (spec_.scale ? !tiles_scale : activates && spec_.residual) ||
                               (product_.is_exact() && spec_.activation == Activation::kGelu);
-  schedule_ = choose_schedule(product_, device.hopper && suits_sm90(), needs_partials, sm_count_);
+  schedule_ = choose_schedule(product_, on_sm90, needs_partials, sm_count_);
   if (const std::optional<double> ns = patches_ns(product_, sm_count_); ns && !schedule_.is_sm90()) {
     takes_patches_ = *ns < schedule_.estimate_ns;
     if (takes_patches_) schedule_ = {.estimate_ns = *ns};
@@ -50,10 +51,10 @@ ProductKernel::ProductKernel(ProductSpec spec, const DeviceInfo& device)
   }
   for (size_t part = 0; part < spec_.parts.size(); ++part) place_weight(part);
   const auto mark = [](bool holds, std::string_view text) { return holds ? text : ""; };
-  name_ = fmt::format("{}{}{}_{}{}{}{}", spec_.op_name, mark(spec_.upsample, "_folded"),
-                      mark(product_.turned_weights, "_turned"), unit_name(product_, schedule_),
-                      mark(takes_patches_, "_patches"), mark(takes_matrices_, "_matrices"),
-                      mark(schedule_.splits > 1, "_split"));
+  name_ = fmt::format("{}{}{}{}_{}{}{}{}", spec_.op_name, mark(spec_.upsample, "_folded"),
+                      mark(product_.has_scale, "_scaled"), mark(product_.turned_weights, "_turned"),
+                      unit_name(product_, schedule_), mark(takes_patches_, "_patches"),
+                      mark(takes_matrices_, "_matrices"), mark(schedule_.splits > 1, "_split"));
 }
 
 bool ProductKernel::packs_weight(size_t part) const {
@@ -114,7 +115,9 @@ void ProductKernel::launch(const Launch& launch) const {
     }
   }
   if (schedule_.is_sm90()) {
-    launch_multiply_sm90(product, schedule_.shape, schedule_.paired, sm_count_, stream);
+    const auto multiply =
+        product.has_scale && !schedule_.has_partials ? launch_multiply_scaled_sm90 : launch_multiply_sm90;
+    multiply(product, schedule_.shape, schedule_.paired, sm_count_, stream);
   } else if (takes_patches_) {
     launch_multiply_patches(product, stream);
   } else if (takes_matrices_) {

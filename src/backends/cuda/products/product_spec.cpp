@@ -62,6 +62,7 @@ PixelStrides pixel_strides(const Layout& images) { return {images.strides[0], im
 Product describe(const ProductSpec& spec) {
   Product product{
       .dtype = spec.x.dtype, .activation = spec.activation, .gated = spec.gated, .allow_tf32 = spec.allow_tf32};
+  product.has_scale = spec.scale.has_value();
   product.height = window_axis(spec, 0);
   product.width = window_axis(spec, 1);
   product.images = spec.result.shape[0];
@@ -76,7 +77,8 @@ Product describe(const ProductSpec& spec) {
   if (spec.shift) product.shift_stride = spec.shift->layout.strides[0];
 
   product.has_vectors = spec.result.has_vector_rows() && spec.first_column % kThreadColumns == 0 &&
-                        is_absent_or_vectors(spec.shift) && is_absent_or_vectors(spec.residual);
+                        is_absent_or_vectors(spec.shift) && is_absent_or_vectors(spec.scale) &&
+                        is_absent_or_vectors(spec.residual);
   int64_t column = spec.first_column;
   for (const PartSpec& given : spec.parts) {
     Part& part = product.parts[product.part_count++];
@@ -92,6 +94,7 @@ Product describe(const ProductSpec& spec) {
 Product bind(Product product, const ProductSpec& spec, const Launch& launch) {
   product.x = launch.operands[0];
   product.shift = address(spec.shift, launch);
+  product.scale = address(spec.scale, launch);
   product.residual = address(spec.residual, launch);
   product.result = launch.result;
   if (product.partial_columns > 0) product.partials = static_cast<float*>(launch.scratch);

@@ -28,10 +28,10 @@ struct ProductSpec {
   Layout result;  // [images, h, w, columns], which the parts fill side by side from first_column on.
   int64_t first_column = 0;
   std::vector<PartSpec> parts;
-  std::optional<Source> shift, residual;
+  std::optional<Source> shift, scale, residual;
   Size2d stride{1, 1}, dilation{1, 1}, pad_before{0, 0};
   Activation activation = Activation::kNone;
-  bool gated = false, allow_tf32 = false;
+  bool gated = false, allow_tf32 = false, allow_fp8 = false;
   bool upsample = false;   // The one part becomes four phases with 2x2 taps.
   bool batched = false;    // Each line of pixels has a weight of its own.
   int64_t frame_taps = 1;  // As in Conv2d.

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "backends/cuda/kernel_factories.h"
+#include "backends/cuda/products/fp8_product.h"
 #include "backends/cuda/products/narrow.h"
 #include "backends/cuda/products/product_kernel.h"
 #include "backends/cuda/products/product_sum.h"
@@ -25,14 +26,17 @@ PartSpec linear_part(const KernelSpec& spec, size_t weight_position, size_t bias
   return {{weight_position, std::move(weight)}, source_at(spec, bias_position)};
 }
 
-ProductSpec matrix_product(std::string_view op_name, const KernelSpec& spec, bool allow_tf32) {
-  return {.op_name = op_name,
+template <class LinearOp>
+ProductSpec matrix_product(const LinearOp& op, const KernelSpec& spec) {
+  return {.op_name = LinearOp::kName,
           .x = as_line_of_pixels(spec.operands[0].value()),
           .result = as_line_of_pixels(spec.result),
-          .allow_tf32 = allow_tf32};
+          .allow_tf32 = op.allow_tf32,
+          .allow_fp8 = op.allow_fp8};
 }
 
 std::unique_ptr<Kernel> prepare_product(ProductSpec spec, const DeviceInfo& device) {
+  if (auto fp8 = try_fp8_product(spec, device)) return fp8;
   if (auto narrow = try_narrow_product(spec)) return narrow;
   return std::make_unique<ProductKernel>(std::move(spec), device);
 }
@@ -44,7 +48,7 @@ class GroupedLinearKernel final : public Kernel {
     const size_t parts = GroupedLinear::parts(spec.operands.size());
     int64_t column = 0;
     for (size_t first = 0; first < parts; first += kMaxParts) {
-      ProductSpec batch = matrix_product(GroupedLinear::kName, spec, op.allow_tf32);
+      ProductSpec batch = matrix_product(op, spec);
       batch.first_column = column;
       for (size_t part = first; part < std::min(parts, first + kMaxParts); ++part) {
         batch.parts.push_back(linear_part(spec, GroupedLinear::weight(part), GroupedLinear::bias(part)));
@@ -69,8 +73,9 @@ class GroupedLinearKernel final : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> prepare(const Linear& op, const KernelSpec& spec, const DeviceInfo& device) {
-  ProductSpec product = matrix_product(Linear::kName, spec, op.allow_tf32);
+  ProductSpec product = matrix_product(op, spec);
   product.parts = {linear_part(spec, Linear::kWeight, Linear::kBias)};
+  product.scale = source_at(spec, Linear::kScale);
   product.residual = source_at(spec, Linear::kResidual);
   if (product.residual) product.residual->layout = as_line_of_pixels(product.residual->layout);
   product.activation = op.activation;

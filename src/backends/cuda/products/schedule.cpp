@@ -1,5 +1,7 @@
 #include "backends/cuda/products/schedule.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <limits>
 
@@ -9,7 +11,7 @@ namespace {
 int64_t column_tiles(const Part& part, const TileShape& shape) { return ceil_div(part.columns, shape.columns); }
 
 Tiling tile(const Product& product, const Schedule& schedule) {
-  const int64_t step_depth = schedule.shape.step_bytes / size_bytes(product.dtype);
+  const int64_t step_depth = schedule.shape.step_bytes / size_bytes(product.operand_dtype());
   const int64_t row_tiles = ceil_div(product.rows / product.slices, kTileRows);
   int64_t columns = 0;
   for (const Part& part : std::span(product.parts, product.part_count)) columns += column_tiles(part, schedule.shape);
@@ -46,17 +48,25 @@ double sm90_ns(const TileShape& shape, const Tiling& tiling, int sm_count) {
 }
 
 // Sharing the weights' loads saves a tenth or more in deep convolutions, and where two row tiles stream a large weight.
-// Elsewhere it costs up to a microsecond, and the widest tile is not bound by its loads.
+// A transformer's long, deep products gain up to a sixth too. Elsewhere it costs up to a microsecond, and the widest
+// tile is not bound by its loads, except a little in fp8.
 bool pairing_pays(const Product& product, const TileShape& shape, const Tiling& tiling, int sm_count) {
   constexpr int kDeepSteps = 64;
+  constexpr int64_t kLongDepth = 3072, kManyWaves = 3;
   const int64_t columns = int64_t{tiling.column_tiles} * tiling.splits;
   const int64_t waves = ceil_div(tiling.row_tiles * columns, sm_count);
   const bool adds_wave = ceil_div(round_up(tiling.row_tiles, 2) * columns, sm_count / 2 * int64_t{2}) > waves;
-  if (tiling.row_tiles == 1 || adds_wave || shape == kSm90Tiles.back()) return false;
+  if (tiling.row_tiles == 1 || adds_wave || (shape == kSm90Tiles.back() && !product.is_fp8)) return false;
+  if (product.taps() == 1 && product.depth() >= kLongDepth && waves >= kManyWaves) return true;
   return (product.taps() > 1 && tiling.steps >= kDeepSteps) || (tiling.row_tiles == 2 && waves > 1);
 }
 
 }  // namespace
+
+std::string Schedule::sm90_name() const {
+  return fmt::format("wgmma_{}x{}{}{}", kTileRows, shape.columns, shape.alternates ? "_turns" : "",
+                     paired ? "_paired" : "");
+}
 
 int most_splits(const Tiling& tiling, int64_t slices, int sm_count) {
   constexpr int64_t kMaxSplits = 32;
@@ -86,6 +96,7 @@ Schedule choose_schedule(const Product& product, bool on_sm90, bool needs_partia
     for (const int most = most_splits(tiling, product.slices, sm_count); tiling.splits <= most; ++tiling.splits) {
       const bool has_partials = needs_partials || tiling.splits > 1;
       if (product.gated && !has_partials && !shape.can_gate()) continue;
+      if (has_partials ? product.is_fp8 : on_sm90 && product.scales_sums() && !shape.can_scale()) continue;
       const double estimate_ns = (on_sm90 ? sm90_ns(shape, tiling, sm_count) : sm80_ns(product, tiling, sm_count)) +
                                  (has_partials ? finish_ns(product, tiling.splits) : 0);
       if (estimate_ns >= best.estimate_ns) continue;

@@ -2,6 +2,8 @@
 // Estimates are nanoseconds on an H100, fitted to the layers of Stable Diffusion. Only their order matters.
 #pragma once
 
+#include <string>
+
 #include "backends/cuda/products/multiply.h"
 
 namespace headrace::cuda {
@@ -14,6 +16,7 @@ struct Schedule {
   double estimate_ns = 0;
 
   bool is_sm90() const { return shape != kSm80Tile; }
+  std::string sm90_name() const;
 };
 
 // `needs_partials`: the tiles cannot apply this product's epilogue.

@@ -87,6 +87,8 @@ class Fragments {
         Quad& quad = reinterpret_cast<Quad&>(sums[i][4 * j]);
         if constexpr (std::is_same_v<T, float>) {
           mma_16x8x8_tf32(quad, a_[i], pair[0], pair[1]);
+        } else if constexpr (std::is_same_v<T, Fp8>) {
+          mma_16x8x32_fp8(quad, a_[i], pair[0], pair[1]);
         } else {
           mma_16x8x16<T>(quad, a_[i], pair[0], pair[1]);
         }

@@ -58,6 +58,14 @@ struct SigmoidActivation {
   }
 };
 
+// The tanh GELU in half the instructions. The hardware's tanh is good to 2^-11, a quarter of bfloat16's rounding.
+__device__ __forceinline__ float quick_gelu_tanh(float x) {
+  float tangent;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(x * fmaf(x * x, 0.0356774081F, 0.7978845608F)));
+  const float half = 0.5F * x;
+  return fmaf(half, tangent, half);
+}
+
 // One thread's share of a warp's sums: kBlocks blocks of 16 rows, kBlockStride rows apart, by kColumns.
 //
 // The tensor cores give a thread two columns out of every eight. The kernels load each band of 32 weight rows so that
@@ -81,10 +89,7 @@ class TileSums {
 
   // Starts from bias + shift + residual, whose loads then overlap those of the first operands.
   __device__ __forceinline__ void start() {
-    for_each_vector<kBands>([&](int row, int band) {
-#pragma unroll
-      for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) = 0;
-    });
+    clear();
     if (product_.partials) return;
     if (!kTurned && part_.bias) start_from_bias();
     if (!kTurned && product_.shift) {
@@ -115,15 +120,38 @@ class TileSums {
     if constexpr (kTurned) {
       store_traded(result_row);
     } else if (kBands % 2 == 0 && product_.gated) {
-      activate_from<kBands / 2>();
-      for_each_vector<kBands / 2>([&](int row, int band) {
-#pragma unroll
-        for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) *= at(row, band + kBands / 2, i);
-      });
+      gate();
       store_rows<kBands / 2>(result_row);
     } else {
       activate_from<0>();
       store_rows<kBands>(result_row);
+    }
+  }
+
+  // In place of start() and store(), for a product that scales its sums. Such a product is of two matrices.
+  template <bool kFp8>
+  __device__ __forceinline__ void start_scaled() {
+    clear();
+    if (!kFp8 && part_.bias) start_from_bias();
+    if (!product_.residual) return;
+    // A thread's vectors in two neighbouring bands share a line of the cache with those of its three neighbours.
+    const int first_band = threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      const T* address = matrix_row(product_.residual, product_.residual_strides, row) + column_to_load(first_band);
+      if (first_band < kBands) asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+    }
+  }
+
+  template <bool kFp8>
+  __device__ __forceinline__ void store_scaled() {
+    if constexpr (kFp8) leave_units();
+    if (kBands % 2 == 0 && product_.gated) {
+      gate();
+      scale_and_store<kBands / 2>();
+    } else {
+      activate_from<0>();
+      scale_and_store<kBands>();
     }
   }
 
@@ -168,23 +196,36 @@ class TileSums {
     }
   }
 
-  __device__ __forceinline__ static void load_columns(const T* address, float (&to)[kThreadColumns]) {
-    using Lanes = float[kVectorLanes<T>];
+  template <class Element>
+  __device__ __forceinline__ static void load_columns(const Element* address, float (&to)[kThreadColumns]) {
+    using Lanes = float[kVectorLanes<Element>];
 #pragma unroll
-    for (int i = 0; i < kThreadColumns; i += kVectorLanes<T>) load_floats(address + i, reinterpret_cast<Lanes&>(to[i]));
+    for (int i = 0; i < kThreadColumns; i += kVectorLanes<Element>) {
+      load_floats(address + i, reinterpret_cast<Lanes&>(to[i]));
+    }
+  }
+
+  // The row of the weight that a band's first sum comes from.
+  __device__ __forceinline__ Index weight_row(int band) const {
+    const bool is_gate = band >= kBands / 2 && product_.gated;
+    return is_gate ? end_column_ + column_to_load(band - kBands / 2) : column_to_load(band);
+  }
+
+  __device__ __forceinline__ const T* matrix_row(const void* base, const PixelStrides& strides, int row) const {
+    return static_cast<const T*>(base) + min(row_index(row), end_row_ - 1) * strides.x;
+  }
+
+  __device__ __forceinline__ void clear() {
+    for_each_vector<kBands>([&](int row, int band) {
+#pragma unroll
+      for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) = 0;
+    });
   }
 
   __device__ __forceinline__ void start_from_bias() {
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      const bool is_gate = band >= kBands / 2 && product_.gated;
-      const Index column = is_gate ? end_column_ + column_to_load(band - kBands / 2) : column_to_load(band);
-      float bias[kThreadColumns];
-      load_columns(static_cast<const T*>(part_.bias) + column, bias);
-#pragma unroll
-      for (int i = 0; i < kRows * kThreadColumns; ++i)
-        at(i / kThreadColumns, band, i % kThreadColumns) = bias[i % kThreadColumns];
-    }
+    with_columns<kBands>(
+        static_cast<const T*>(part_.bias), [&](int band) { return weight_row(band); },
+        [](float& sum, int, float bias) { sum = bias; });
   }
 
   __device__ __forceinline__ void add_rows(const T* base, const PixelStrides& strides) {
@@ -217,9 +258,67 @@ class TileSums {
     };
     if (product_.activation == Activation::kRelu) {
       apply([](float x) { return relu(x); });
+    } else if (kFirstBand == 0 && std::is_same_v<T, __nv_bfloat16> && product_.activation == Activation::kGeluTanh) {
+      apply([](float x) { return quick_gelu_tanh(x); });
     } else if (product_.activation != Activation::kNone) {
       apply(SigmoidActivation::of(product_.activation));
     }
+  }
+
+  __device__ __forceinline__ void gate() {
+    activate_from<kBands / 2>();
+    for_each_vector<kBands / 2>([&](int row, int band) {
+#pragma unroll
+      for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) *= at(row, band + kBands / 2, i);
+    });
+  }
+
+  // From sums of fp8 operands to the product's own, with the bias.
+  __device__ __forceinline__ void leave_units() {
+    const auto* units = static_cast<const __nv_bfloat16*>(product_.units);
+    float row_units[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) row_units[row] = to_float(units[min(row_index(row), end_row_ - 1)]);
+    const auto weight_rows = [&](int band) { return weight_row(band); };
+    with_columns<kBands>(units + part_.first_unit, weight_rows,
+                         [&](float& sum, int row, float unit) { sum = sum * row_units[row] * unit; });
+    if (!part_.bias) return;
+    with_columns<kBands>(static_cast<const T*>(part_.bias), weight_rows,
+                         [](float& sum, int, float bias) { sum += bias; });
+  }
+
+  // Calls `combine` on each sum, its row, and its column's element of `numbers`.
+  template <int kBandCount, class Element, class Place, class Combine>
+  __device__ __forceinline__ void with_columns(const Element* numbers, Place place, Combine combine) {
+#pragma unroll
+    for (int band = 0; band < kBandCount; ++band) {
+      float columns[kThreadColumns];
+      load_columns(numbers + place(band), columns);
+#pragma unroll
+      for (int i = 0; i < kRows * kThreadColumns; ++i) {
+        combine(at(i / kThreadColumns, band, i % kThreadColumns), i / kThreadColumns, columns[i % kThreadColumns]);
+      }
+    }
+  }
+
+  template <int kBandCount>
+  __device__ __forceinline__ void scale_and_store() {
+    if (product_.scale) {
+      with_columns<kBandCount>(
+          static_cast<const T*>(product_.scale), [&](int band) { return column_to_load(band); },
+          [](float& sum, int, float scale) { sum *= scale; });
+    }
+    if (product_.residual) {
+      for_each_vector<kBandCount>([&](int row, int band) {
+        float addend[kThreadColumns];
+        load_columns(matrix_row(product_.residual, product_.residual_strides, row) + column_to_load(band), addend);
+#pragma unroll
+        for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) += addend[i];
+      });
+    }
+    store_rows<kBandCount>([&](Index row) {
+      return static_cast<T*>(product_.result) + part_.result_offset + row * product_.result_strides.x;
+    });
   }
 
   template <int kBandCount, class RowAddress>

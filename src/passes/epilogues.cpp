@@ -88,13 +88,16 @@ Value halved(const Graph& graph, Value half, int64_t which) {
   return matches ? whole : kNoValue;
 }
 
-// The sum is either in the result's 16 bits, or in float32 and then rounded.
+// The sum is either in the result's 16 bits, or in float32 and then rounded to bfloat16. The scale is rounded too, and
+// a float32 one may not fit float16.
 Value fuse_scaled_residual(Rewriter& rewriter, Value value) {
   Graph& graph = rewriter.graph();
   const DType dtype = graph.dtype(value);
   if (size_bytes(dtype) != 2) return kNoValue;
   const Value wide = cast_source(graph, value);
-  if (wide != kNoValue && (graph.dtype(wide) != DType::kFloat32 || rewriter.uses(wide) != 1)) return kNoValue;
+  if (wide != kNoValue &&
+      (dtype != DType::kBFloat16 || graph.dtype(wide) != DType::kFloat32 || rewriter.uses(wide) != 1))
+    return kNoValue;
   const auto narrow = [&](Value x) { return wide == kNoValue ? x : before_widening(graph, x, dtype); };
   return on_either_side(rewriter, wide == kNoValue ? value : wide, Opcode::kAdd, [&](Value scaled, Value addend) {
     if (rewriter.uses(scaled) != 1) return kNoValue;

@@ -141,6 +141,17 @@ TEST_F(TransformerPasses, GateOfOneRowJoinsItsProduct) {
   EXPECT_THAT(large_kernels(gated), ElementsAre("linear", "elementwise"));
 }
 
+TEST_F(TransformerPasses, Float32GateIsNotRoundedToFloat16) {
+  const auto float16 = [&](const Shape& shape) {
+    return add_input(random_normal({DType::kFloat16, shape}, inputs.size()));
+  };
+  const Value x = float16({5, 8});
+  const Value y = build::linear(graph, x, float16({8, 8}), kNoValue, false);
+  EXPECT_THAT(large_kernels(cast(add(cast(x, kWide), mul(cast(y, kWide), input({8}))), DType::kFloat16)),
+              ElementsAre("linear", "elementwise"));
+  EXPECT_THAT(large_kernels(add(x, mul(y, float16({8})))), ElementsAre("linear"));
+}
+
 TEST(AllowFp8, MarksOnlyLarge16BitWorkAndThePassesKeepIt) {
   const auto marked = [](DType dtype, int64_t tokens, int64_t keys) {
     Graph graph;

@@ -12,7 +12,7 @@ from headrace.budget import WHAT_IS_FREE, Budget, Tenancy
 from headrace.capture.recorder import ORDINARY_TYPES
 from headrace.errors import UsageError
 from headrace.gradients.timeline import TIMELINE
-from headrace.programs import Policy
+from headrace.programs import NO_FP8_NOTE, Policy
 from headrace.rehearsal import Rehearsal, denoisers_of
 from headrace.reporting import Report
 from headrace.runner import Runner
@@ -74,6 +74,7 @@ def accelerate(
         if attachment := attachment_of(model):
             history = attachment.runner.report if attachment.runner else history
             attachment.remove()
+        history.notes.pop(NO_FP8_NOTE, None)
         runner = Runner(model, policy, replay, history)
         runner.programs_on(hosts.home_device(model))
         Attachment(model, hosts.entry_points(model), runner)

@@ -25,6 +25,7 @@ from headrace.vulkan.plans import MirroredPlan
 MAX_CACHED_KERNELS = 60_000
 # What a plan holds beside its kernels counts as this many more, or tiny plans would pile up by the ten thousand.
 _KERNELS_FOR_A_PLAN = 20
+NO_FP8_NOTE = 'precision="fp8" needs an H100, H200, RTX 40 or RTX 50 GPU, so the model keeps its own precision'
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,6 @@ class Program:
         self._report = programs.report
         self._tenancy = programs.policy.tenancy
         self._outputs = outputs
-        graph = graph.allowing_fp8() if programs.uses_fp8 else graph
         on_device = graph if programs.copies is None else _core.Mirror.for_device(graph)
         plan = Plan(on_device, programs.engine, self._tenancy, self._report)
         self._plan = plan if programs.copies is None else MirroredPlan(plan, graph, programs.copies)
@@ -119,7 +119,7 @@ class Programs:
         """Where the work is done. The tensors are on `device`."""
         self.engine_device = devices.open_device(self.engine)
         self.hardware = self.engine_device.description()
-        self.uses_fp8 = policy.allows_fp8 and self.engine_device.has_fp8()
+        self._has_fp8 = self.engine_device.has_fp8()
         self.copies: Copies | None = None
         if policy.tenancy and self.engine.type == "vulkan":
             self.copies = Copies(policy.tenancy, device, self.engine)
@@ -132,11 +132,18 @@ class Programs:
         self._kernel_count = 0
         self._lock = threading.Lock()
 
-    def get(self, graph: _core.Graph, outputs: Sequence[TensorSpec], reads_float16: bool) -> Program:
-        if self.policy.allows_fp8 and not self.uses_fp8:
+    def get(
+        self, graph: _core.Graph, outputs: Sequence[TensorSpec], reads_float16: bool, trains: bool = False
+    ) -> Program:
+        """`trains`: other regions of the same call may need gradients."""
+        wants_fp8 = self.policy.allows_fp8 and not trains
+        if wants_fp8 and not self._has_fp8:
             self._note_no_fp8()
+        in_fp8 = wants_fp8 and self._has_fp8
         guarded = self.policy.guards_overflow and reads_float16
-        return self._find(graph.key(), lambda: Program(self, graph, outputs, guarded))
+        return self._find(
+            (graph.key(), in_fp8), lambda: Program(self, graph.allowing_fp8() if in_fp8 else graph, outputs, guarded)
+        )
 
     def get_for_training(self, graph: _core.Graph, outputs: Sequence[TensorSpec], wish: Wish) -> TrainingProgram:
         return self._find(
@@ -145,10 +152,9 @@ class Programs:
         )
 
     def _note_no_fp8(self) -> None:
-        note = f'precision="fp8" needs an H100, H200, RTX 40 or RTX 50 GPU, so on {self.hardware} the model keeps its own precision'
-        if note not in self.report.notes:
-            warnings.warn(f"Headrace: {note}.", HeadraceWarning, stacklevel=1)
-            self.report.notes[note] = 1
+        if NO_FP8_NOTE not in self.report.notes:
+            warnings.warn(f"Headrace: {NO_FP8_NOTE}.", HeadraceWarning, stacklevel=1)
+            self.report.notes[NO_FP8_NOTE] = 1
 
     def _find(self, key: object, make: Callable[[], _Kind]) -> _Kind:
         with self._lock:

@@ -8,12 +8,12 @@ import torch
 
 import headrace
 import tiny_models
-from headrace import api, devices
+from headrace import _core, api, devices
 from headrace.bench import fp8
 from headrace.bench.flux import FLUX
 from headrace.bench.video import WAN
 from headrace.measure import relative_error
-from helpers import assert_close, assert_faithful, assert_native, twins
+from helpers import Lambda, assert_close, assert_faithful, assert_native, twins
 
 pytestmark = pytest.mark.usefixtures("inference")
 CUDA = torch.device("cuda")
@@ -57,6 +57,23 @@ def test_device_without_fp8_says_so_once_and_keeps_the_precision():
         assert_close(result, expected)
     assert "needs an H100" in repr(headrace.report(model))
     assert not headrace.check(model, torch.randn(2, 8)).in_fp8
+    assert not headrace.report(headrace.accelerate(model)).notes
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_frozen_part_of_a_call_that_trains_keeps_its_precision(trains, monkeypatch):
+    def forward(self, x):
+        features = self.frozen(x)
+        return self.head(features) if features.isfinite().all().item() else None
+
+    marked = []
+    monkeypatch.setattr(_core.Device, "has_fp8", lambda _: True)
+    monkeypatch.setattr(_core.Graph, "allowing_fp8", lambda graph: marked.append(graph) or graph)
+    model = Lambda(forward, frozen=torch.nn.Linear(8, 8).requires_grad_(False), head=torch.nn.Linear(8, 8))
+    with torch.set_grad_enabled(trains):
+        assert headrace.accelerate(model, precision="fp8")(torch.randn(2, 8)).requires_grad == trains
+    assert headrace.report(model).plans >= 2
+    assert bool(marked) != trains
 
 
 def test_vae_keeps_its_precision():

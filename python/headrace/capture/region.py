@@ -215,7 +215,8 @@ class Region:
             outputs = step.run_on(self._input_tensors)
         else:
             reads_float16 = any(lazy.dtype == torch.float16 for lazy in self._inputs.values())
-            step = NativeStep(self._programs.get(graph, specs, reads_float16), *given)
+            program = self._programs.get(graph, specs, reads_float16, self._recorder.may_need_gradients)
+            step = NativeStep(program, *given)
             outputs = step.program.run(self._input_addresses, self._numbers, self._weight_bytes)
         for root, output in zip(roots, outputs, strict=True):
             holder = holders.get(id(root))

@@ -6,6 +6,7 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from changes import lora
 from headrace import embedded
 from headrace.bench.catalogue import ROWS
 from headrace.cli import make_parser
+from headrace.programs import NO_FP8_NOTE
 from headrace.vulkan import adapters
 from tiny_voices import write_piper
 
@@ -99,6 +101,8 @@ def test_example_runs_on_the_engine(example, small_pipelines, readers_files):
     """On the CPU. A page's first example stands alone; others, and the README's, are given an accelerated `pipe`."""
     if 'device="vulkan"' in example.text and not adapters.best_gpu():
         pytest.skip("needs a GPU with a Vulkan driver")
+    if 'precision="fp8"' in example.text:
+        warnings.filterwarnings("ignore", f"Headrace: {NO_FP8_NOTE}")
     if "spill.enable" in example.text:
         # It replaces the allocator of the whole process.
         assert subprocess.run([sys.executable, "-c", example.text]).returncode == 0

@@ -10,7 +10,7 @@ from headrace import Error, api
 from headrace.bench.experiments import Call, Measurements, median_ms
 from headrace.bench.fidelity import Reference, require_native
 from headrace.bench.flux import FLUX
-from headrace.bench.rows import Row, Target
+from headrace.bench.rows import Row, Target, speed_up
 from headrace.bench.video import WAN
 from headrace.bench.workloads import Size, Workload
 from headrace.measure import relative_error
@@ -44,14 +44,7 @@ def fp8_step(workload: Workload, size: Size, repeats: int, device: torch.device)
 
 
 def _row(name: str, workload: Workload, size: Size, bound: float | None) -> Row:
-    speed_up = Target(
-        "step in fp8, against plain",
-        lambda m: m["plain_ms"] / m["headrace_ms"],
-        "x",
-        "at least",
-        bound,
-        "plain {plain_ms:.1f}, Headrace {exact_ms:.1f}, in fp8 {headrace_ms:.1f} ms",
-    )
+    times = "plain {plain_ms:.1f}, Headrace {exact_ms:.1f}, in fp8 {headrace_ms:.1f} ms"
     error = Target(
         "its error, against plain's",
         lambda m: m["headrace_error"] / m["plain_error"],
@@ -60,7 +53,9 @@ def _row(name: str, workload: Workload, size: Size, bound: float | None) -> Row:
         None,
         "from float32: plain {plain_error:.1e}, Headrace {exact_error:.1e}, in fp8 {headrace_error:.1e}",
     )
-    return Row(name, "cuda", (partial(fp8_step, workload, size, 7),), (speed_up, error))
+    return Row(
+        name, "cuda", (partial(fp8_step, workload, size, 7),), (speed_up("step in fp8", "plain", bound, times), error)
+    )
 
 
 ROWS = (_row("fp8-wan", WAN, (1280, 704), 2), _row("fp8-flux", FLUX, (1024, 1024), None))

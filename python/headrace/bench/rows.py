@@ -59,7 +59,7 @@ _SWEEP = tuple((width, height) for width in _SWEEP_SIDES for height in _SWEEP_SI
 _UNSEEN = ((1152, 896), (1360, 1152))
 
 
-def speed_up(title: str, baseline: str, bound: float, sides: str) -> Target:
+def speed_up(title: str, baseline: str, bound: float | None, sides: str) -> Target:
     return Target(
         f"{title}, against {baseline}", lambda m: m[f"{baseline}_ms"] / m["headrace_ms"], "x", "at least", bound, sides
     )

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "backends/cpu/bfloat16_product.h"
+#include "support/forwarding_backend.h"
 #include "support/large_test.h"
 
 namespace headrace::testing {
@@ -16,26 +17,17 @@ constexpr Conv2d kSame{.pad_before = {1, 1}, .pad_after = {1, 1}};
 constexpr Conv2d kUpsampling{.pad_before = {1, 1}, .pad_after = {1, 1}, .upsample = true};
 
 // Changes the thread count as soon as a kernel is prepared.
-class ChangesThreads final : public Backend {
+class ChangesThreads final : public ForwardingBackend {
  public:
-  ChangesThreads(Backend& inner, int threads) : inner_(inner), threads_(threads) {}
+  ChangesThreads(Backend& inner, int threads) : ForwardingBackend(inner), threads_(threads) {}
 
   std::unique_ptr<Kernel> prepare(const KernelSpec& spec) override {
-    std::unique_ptr<Kernel> kernel = inner_.prepare(spec);
+    std::unique_ptr<Kernel> kernel = inner().prepare(spec);
     omp_set_num_threads(threads_);
     return kernel;
   }
-  std::string description() const override { return inner_.description(); }
-  Capabilities capabilities() const override { return inner_.capabilities(); }
-  std::unique_ptr<Arena> make_arena() override { return inner_.make_arena(); }
-  void submit(Queue queue, const std::function<void()>& work) override { inner_.submit(queue, work); }
-  std::unique_ptr<Recording> record(const std::function<void(Queue)>& work) override { return inner_.record(work); }
-  void upload(Queue queue, std::span<const std::byte> from, void* to) override { inner_.upload(queue, from, to); }
-  void download(Queue queue, const void* from, std::span<std::byte> to) override { inner_.download(queue, from, to); }
-  void synchronize(Queue queue) override { inner_.synchronize(queue); }
 
  private:
-  Backend& inner_;
   int threads_;
 };
 

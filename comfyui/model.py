@@ -29,7 +29,7 @@ _static_patchers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionar
 
 
 def accelerated(patcher: Any, settings: engines.Settings) -> Any:
-    if not patcher.is_dynamic():
+    if not engines.is_dynamic(patcher):
         clone = patcher.clone()
     elif patcher.cached_patcher_init is None:
         logging.warning(f"Headrace: this model runs plain, as {_DYNAMIC}. Start ComfyUI with --disable-dynamic-vram.")

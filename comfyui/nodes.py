@@ -80,6 +80,11 @@ class HeadraceReport:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {"required": {"after": ("*", {"tooltip": "Any result, such as the picture, to wait for."})}}
 
+    @classmethod
+    def VALIDATE_INPUTS(cls, input_types: object) -> bool:
+        """An older ComfyUI links any type to "*" only if the node has this."""
+        return True
+
     def describe(self, after: object) -> dict[str, Any]:
         text = PROBLEM or str(engines.report())
         logging.info(text)

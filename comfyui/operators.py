@@ -5,12 +5,14 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import comfy.quant_ops  # noqa: F401  Registers comfy_kitchen's operators.
 import torch
 from comfy.ldm.modules import attention
 from comfy.ldm.modules.diffusionmodules import model as vae_layers
 
 from headrace import plugin
+
+with contextlib.suppress(ModuleNotFoundError):  # An older ComfyUI has neither.
+    import comfy.quant_ops  # noqa: F401  Registers comfy_kitchen's operators.
 
 _VAE_ATTENTIONS = {vae_layers.normal_attention, vae_layers.xformers_attention}
 

@@ -18,14 +18,14 @@ _static_patchers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionar
 
 def accelerated(vae: Any, settings: engines.Settings) -> Any:
     vae.throw_exception_if_invalid()
-    if vae.is_dynamic() and vae.patcher.cached_patcher_init is None:
+    if engines.is_dynamic(vae) and vae.patcher.cached_patcher_init is None:
         logging.warning(
             "Headrace: this VAE runs plain, as dynamic VRAM moves its weights within a call. "
             "Start ComfyUI with --disable-dynamic-vram."
         )
         return vae
     twin = copy.copy(vae)
-    if vae.is_dynamic():
+    if engines.is_dynamic(vae):
         if vae not in _static_patchers:
             _static_patchers[vae] = _loaded_again(vae)
         twin.patcher = _static_patchers[vae]

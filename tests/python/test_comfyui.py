@@ -18,6 +18,7 @@ from helpers import assert_close, open_vulkan
 
 needs_comfyui = pytest.mark.skipif("HEADRACE_COMFYUI" not in os.environ, reason="HEADRACE_COMFYUI names no checkout")
 
+HAS_DYNAMIC_VRAM = pathlib.Path(os.environ.get("HEADRACE_COMFYUI", ""), "comfy", "memory_management.py").exists()
 FLOAT32 = ["--force-fp32", "--fp32-vae"]
 PACK = headraces_pack()
 
@@ -116,6 +117,7 @@ def test_checkpoints_and_loras_before_and_after_the_node(server):
 
 
 @needs_comfyui
+@pytest.mark.skipif(not HAS_DYNAMIC_VRAM, reason="this ComfyUI has no dynamic VRAM")
 @pytest.mark.parametrize("dtype", ["default", "fp8_e4m3fn"])
 def test_model_loaded_again_under_dynamic_vram_has_the_dtype_asked_for_not_the_files(server, dtype):
     model = load(server, "other", dtype)
@@ -132,6 +134,18 @@ def test_vulkan_is_chosen_and_a_lora_takes_effect(server):
         pictures.append(picture)
         assert any("_fma_" in kernel or "_matrix_" in kernel for kernel in gained["kernels"])
     assert differ(*pictures)
+
+
+@needs_comfyui
+def test_report_counts_a_node_whose_setting_was_changed_and_changed_back(server):
+    model = load(server, "sd15")
+    for seed, replay in enumerate([True, False, True], start=10):
+        _, gained = compare(
+            server,
+            lambda node, seed=seed: sample(node(model), seed=seed),
+            lambda it, replay=replay: Node("HeadraceModel", model=it, replay=replay),
+        )
+        assert (gained["calls"], gained["replays"] > 0) == (3, replay)
 
 
 @needs_comfyui
@@ -174,7 +188,7 @@ def test_low_vram_with_a_lora_applied_at_each_cast(server):
             left_to_pytorch=() if server.device == "cpu" else ("add_", "__iadd__"),
         )
         pictures.append(picture)
-    assert "lowvram patches: 30" in server.log
+    assert "patched at each cast: 30" in server.log
     assert differ(*pictures)
 
 
@@ -315,11 +329,12 @@ def test_example_workflows_run_and_give_plains_pictures(server, path):
     ids=lambda flags: flags.rpartition("--")[2] or "default",
 )
 def test_half_precision_is_as_exact_as_plain(flags, tmp_path):
+    flags = flags if HAS_DYNAMIC_VRAM else flags.removeprefix("--disable-dynamic-vram")
     with start(tmp_path, ["--cache-lru", "50", *flags.split()]) as server:
         for sampling in (rows.Sampling("sd15", 768, (2, 4, 32, 24)), rows.Sampling("sdxl", 2048, (1, 4, 32, 24))):
             errors = rows.errors(server, sampling)
             assert 0 < errors["headrace_error"] <= 1.5 * errors["plain_error"]
-        assert ("DynamicVRAM support detected" in server.log) == ("--novram" not in flags)
+        assert ("DynamicVRAM support detected" in server.log) == (HAS_DYNAMIC_VRAM and "--novram" not in flags)
 
 
 @needs_comfyui
@@ -347,6 +362,10 @@ def test_spilling_turned_on_at_start_up(device, tmp_path):
 def test_workflows_run_plain_where_headrace_cannot_be_imported(tmp_path):
     (broken := tmp_path / "broken").mkdir()
     (broken / "headrace.py").write_text("raise ImportError('built for another Python')")
+    # An editable install has a finder that would come before the path.
+    (broken / "sitecustomize.py").write_text(
+        "import sys, importlib.machinery as m; sys.meta_path.insert(0, m.PathFinder)"
+    )
     paths = os.pathsep.join([str(broken), os.environ.get("PYTHONPATH", "")])
     with start(tmp_path, ["--cpu"], {"PYTHONPATH": paths}) as server:
         text = server.text_of(Node("HeadraceReport", after=sample(fast_model(load(server, "sd15")))))

@@ -1,8 +1,8 @@
 """The tests' nodes. These files are laid over the benchmark's node pack, and build on it."""
 
+import logging
 from unittest import mock
 
-import comfy.memory_management
 import comfy.sd
 import comfy.utils
 from comfy.patcher_extension import CallbacksMP
@@ -27,14 +27,19 @@ def Unused(model):
 @node(("MODEL",), model="MODEL")
 def ShortOfMemory(model):
     """Has ComfyUI move every weight off the device as it does when the card is full."""
+
+    def unload(patcher):
+        patcher.partially_unload(patcher.offload_device, 1e30)
+        logging.info(f"patched at each cast: {patcher.model.lowvram_patch_counter}")
+
     clone = model.clone()
-    clone.add_callback(CallbacksMP.ON_PRE_RUN, lambda it: it.partially_unload(it.offload_device, 1e30))
+    clone.add_callback(CallbacksMP.ON_PRE_RUN, unload)
     return (clone,)
 
 
 @node(("MODEL",), model="MODEL")
 def WithoutDynamicVram(model):
-    return (model.clone(disable_dynamic=True),)
+    return (model.clone(disable_dynamic=True) if hasattr(model, "is_dynamic") else model,)
 
 
 @node(("MODEL",), model="MODEL")
@@ -43,7 +48,7 @@ def AsUnderDynamicVram(model):
 
     def load(path, options, disable_dynamic):
         weights = comfy.utils.load_torch_file(path)
-        with mock.patch.object(comfy.memory_management, "aimdo_enabled", True):
+        with mock.patch("comfy.memory_management.aimdo_enabled", True):
             return comfy.sd.load_diffusion_model_state_dict(weights, options, disable_dynamic=disable_dynamic)
 
     clone = model.clone()

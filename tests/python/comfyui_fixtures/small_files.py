@@ -15,9 +15,15 @@ from comfy.text_encoders import t5
 
 from .files import FILES, SDXL, unet
 
-# The loader takes this VAE's widths, which make 700 million weights, from no file.
-_FULL_SIZE_VAE = vae2_2.WanVAE
-vae2_2.WanVAE = lambda **settings: _FULL_SIZE_VAE(**settings | {"dim": 8, "dec_dim": 8})
+
+def narrow(module, **widths):
+    """The loaders take the widths of Wan's VAEs, which make up to 700 million weights, from no file."""
+    build = module.WanVAE
+    module.WanVAE = lambda **settings: build(**settings | widths)
+
+
+narrow(vae, dim=8)
+narrow(vae2_2, dim=8, dec_dim=8)
 
 
 def shrink(encoder, **settings):
@@ -54,7 +60,7 @@ def umt5():
     vocabulary = bytearray((folder / "t5_pile_tokenizer" / "tokenizer.model").read_bytes())
     return t5.T5(config, None, "meta", comfy.ops.disable_weight_init).state_dict() | {
         "spiece_model": torch.frombuffer(vocabulary, dtype=torch.uint8),
-        "encoder.block.23.layer.1.DenseReluDense.wi_1.weight": torch.empty(10240, 1),  # The loader's sign of it.
+        "encoder.block.23.layer.1.DenseReluDense.wi_1.weight": torch.empty(10240, 4096),  # The loader's sign.
     }
 
 
@@ -94,7 +100,7 @@ FILES |= {
     "a.safetensors": ("loras", lora),
     "b.safetensors": ("loras", lora),
     "image_vae.safetensors": ("vae", image_vae),
-    "wan21_vae.safetensors": ("vae", lambda: vae.WanVAE(dim=8, z_dim=16, **_VIDEO)),
+    "wan21_vae.safetensors": ("vae", lambda: vae.WanVAE(z_dim=16, **_VIDEO)),
     "wan22_vae.safetensors": ("vae", lambda: vae2_2.WanVAE(z_dim=48, **_VIDEO)),
     "motion.safetensors": ("animatediff_models", motion_module),
     # What the example workflows name.

@@ -1,12 +1,13 @@
 """Model files that ComfyUI's loaders recognise, with seeded weights."""
 
+import contextlib
 import pathlib
+import sys
 import zlib
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import comfy.memory_management
 import comfy.ops
 import folder_paths
 import safetensors.torch
@@ -51,7 +52,11 @@ FILES: dict[str, tuple[str, Callable[[], Any]]] = {
 def write(name: str) -> None:
     folder, make = FILES[name]
     # Under dynamic VRAM, layers would get their weights only from a file.
-    with torch.device("meta"), mock.patch.object(comfy.memory_management, "aimdo_enabled", False):
+    dynamic = sys.modules.get("comfy.memory_management")
+    with (
+        torch.device("meta"),
+        mock.patch.object(dynamic, "aimdo_enabled", False) if dynamic else contextlib.nullcontext(),
+    ):
         shapes = make()
     generator, weights = torch.Generator().manual_seed(zlib.crc32(name.encode())), {}
     # Drawing every weight would take longer than sampling. The length is a prime.

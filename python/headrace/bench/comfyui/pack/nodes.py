@@ -31,6 +31,7 @@ def node(returns: tuple[str, ...], **inputs: str) -> Callable[[Callable[..., Any
 
         attributes = {"CATEGORY": "bench", "FUNCTION": "run", "RETURN_TYPES": returns, "OUTPUT_NODE": not returns}
         attributes["INPUT_TYPES"] = classmethod(lambda _: {"required": {name: (it, {}) for name, it in inputs.items()}})
+        attributes["VALIDATE_INPUTS"] = classmethod(lambda _, input_types: True)  # For "*" in an older ComfyUI.
         NODE_CLASS_MAPPINGS[function.__name__] = type(function.__name__, (), attributes | {"run": run})
 
     return register

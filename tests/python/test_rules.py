@@ -143,6 +143,7 @@ CASES = {
         (x + 1).addcmul_(x, x),
         torch.lerp(x, x[0], 0.3),
         F.mish(x * 20),
+        F.mish(x.sigmoid() * torch.finfo(x.dtype).max),
         x.tile(2, 1),
         F.pixel_shuffle(x, 2),
         F.pixel_unshuffle(x, 2),

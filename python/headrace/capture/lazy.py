@@ -5,7 +5,6 @@ or a view of another Lazy. A write through any of them gives the root a new grap
 read. Strides are those that plain PyTorch would show; the planner chooses the real ones.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from headrace import _core
+from headrace.capture import strides as layouts
 
 Dims = tuple[int, ...]
 TensorSpec = tuple[Dims, Dims, torch.dtype]
@@ -49,11 +49,6 @@ def engine_dtype(dtype: torch.dtype) -> _core.DType:
     if dtype not in ENGINE_DTYPES:
         raise UnsupportedError
     return ENGINE_DTYPES[dtype]
-
-
-@functools.lru_cache(maxsize=1024)
-def _row_major_strides(shape: Dims) -> Dims:
-    return _core.dense_strides(shape, range(len(shape)))
 
 
 @dataclass(frozen=True)
@@ -126,13 +121,13 @@ class Lazy:
     def computed(cls, graph: _core.Graph, value: int, order: Sequence[int] | None = None) -> "Lazy":
         """A new root, dense with its axes in `order` (outermost first), by default row-major."""
         shape = graph.shape(value)
-        strides = _row_major_strides(shape) if order is None else _core.dense_strides(shape, order)
+        strides = layouts.row_major(shape) if order is None else _core.dense_strides(shape, order)
         return cls(graph, value, shape, strides, TORCH_DTYPES[graph.dtype(value)])
 
     @classmethod
     def without_value(cls, shape: Dims, dtype: torch.dtype, recipe: Recipe) -> "Lazy":
         """A root that no graph can hold, so that only rules that look for its note take it."""
-        return cls(_NO_GRAPH, _core.NO_VALUE, shape, _row_major_strides(shape), dtype, recipe)
+        return cls(_NO_GRAPH, _core.NO_VALUE, shape, layouts.row_major(shape), dtype, recipe)
 
     @property
     def rank(self) -> int:
@@ -155,11 +150,13 @@ class Lazy:
 
     def order(self) -> Dims:
         """The axes from the outermost in memory to the innermost."""
-        return _core.memory_order(self.shape, self.strides)
+        return layouts.order_of(self.shape, self.strides)
 
     def is_dense_in(self, order: Sequence[int]) -> bool:
-        dense = _core.dense_strides(self.shape, order)
-        return all(size == 1 or a == b for size, a, b in zip(self.shape, self.strides, dense, strict=True))
+        return layouts.is_dense_in(self.shape, self.strides, order)
+
+    def looks_channels_last(self) -> bool:
+        return layouts.looks_channels_last(self.shape, self.strides)
 
     def axis(self, dim: int, extra: int = 0) -> int:
         """A dimension argument as an axis, among this tensor's and `extra` more."""
@@ -177,7 +174,7 @@ class Lazy:
     def reshape(self, shape: Dims) -> "Lazy":
         """A view where strides allow, and otherwise a copy."""
         require(math.prod(shape) == math.prod(self.shape) and min(shape, default=1) > 0)
-        strides = _core.reshape_strides(self.shape, self.strides, shape)
+        strides = layouts.of_view(self.shape, self.strides, shape)
         if strides is None:
             return Lazy.computed(self.graph, self.graph.reshape(self.value, shape))
         return self._derive("reshape", (shape,), shape, strides)
@@ -197,10 +194,17 @@ class Lazy:
 
     def select(self, axis: int, index: int) -> "Lazy":
         require(type(index) is int and -self.shape[axis] <= index < self.shape[axis])
-        return self.slice(axis, index % self.shape[axis], 1).reshape((*self.shape[:axis], *self.shape[axis + 1 :]))
+        return self.slice(axis, index % self.shape[axis], 1).squeeze((axis,))
+
+    def squeeze(self, axes: Sequence[int]) -> "Lazy":
+        kept = [axis for axis, size in enumerate(self.shape) if size != 1 or axis not in axes]
+        shape, strides = (tuple([dims[axis] for axis in kept]) for dims in (self.shape, self.strides))
+        return self._derive("reshape", (shape,), shape, strides)
 
     def unsqueeze(self, axis: int) -> "Lazy":
-        return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
+        shape = (*self.shape[:axis], 1, *self.shape[axis:])
+        stride = self.shape[axis] * self.strides[axis] if axis < self.rank else 1
+        return self._derive("reshape", (shape,), shape, (*self.strides[:axis], stride, *self.strides[axis:]))
 
     def broadcast(self, shape: Dims) -> "Lazy":
         added = len(shape) - len(self.shape)

@@ -11,6 +11,7 @@ from headrace._core import DType, Opcode
 from headrace.capture.lazy import FLOAT8, Lazy, engine_dtype, require
 from headrace.capture.rules.creation import dtype_of_number, fill_value
 from headrace.capture.rules.table import COMPUTE_FLOATS, RULES, Rule, Trace, autocast, register, widening_dtype
+from headrace.capture.strides import elementwise_order
 
 Operand = Lazy | int | float
 """Rules here also take a Lazy in place of a tensor, so that they can build on each other."""
@@ -58,29 +59,9 @@ def _value_in(trace: Trace, operand: Operand, dtype: torch.dtype, exact: bool) -
 
 
 def _like(trace: Trace, value: int, operands: Sequence[Operand]) -> Lazy:
-    """The result, laid out as PyTorch would: of two axes, the first operand that spans both says which is inner."""
-    shape = trace.graph.shape(value)
-    tensors = [it for it in operands if isinstance(it, Lazy) and it.shape]
-    if tensors and tensors[0].shape == shape and 0 not in tensors[0].strides:
-        return trace.computed(value, tensors[0].order())
-    spans = [
-        {axis: it.strides[axis] for axis in range(-it.rank, 0) if it.shape[axis] > 1 and it.strides[axis]}
-        for it in tensors
-    ]
-
-    def belongs_inside(axis: int, other: int) -> bool | None:
-        return next((it[axis] < it[other] for it in spans if axis in it and other in it), None)
-
-    inner_first = list(range(-1, -len(shape) - 1, -1))
-    for place in range(1, len(shape)):
-        for earlier in reversed(range(place)):
-            verdict = belongs_inside(inner_first[place], inner_first[earlier])
-            if verdict is False:
-                break
-            if verdict:
-                inner_first[place], inner_first[earlier] = inner_first[earlier], inner_first[place]
-                place = earlier
-    return trace.computed(value, [axis + len(shape) for axis in reversed(inner_first)])
+    """The result, laid out as PyTorch would."""
+    layouts = tuple([(it.shape, it.strides) if isinstance(it, Lazy) else ((), ()) for it in operands])
+    return trace.computed(value, elementwise_order(trace.graph.shape(value), layouts))
 
 
 def apply(

@@ -9,7 +9,16 @@ import torch
 from torch import Tensor
 
 from headrace.capture.lazy import require
-from headrace.capture.rules.table import COMPUTE_FLOATS, SECOND_RULES, Rule, Trace, integer, integers, register
+from headrace.capture.rules.table import (
+    COMPUTE_FLOATS,
+    SECOND_RULES,
+    Rule,
+    Trace,
+    image_order,
+    integer,
+    integers,
+    register,
+)
 from headrace.capture.templates import tensors_in
 
 Decomposition = Callable[..., Any]
@@ -82,7 +91,7 @@ def _mish(input: Tensor, inplace: bool = False) -> Tensor:
     require(not inplace)
     growth = x.clamp(max=20).exp()
     square = growth * (growth + 2)
-    return (x * square / (square + 2)).to(input.dtype)
+    return (x * (square / (square + 2))).to(input.dtype)
 
 
 @_decomposes("linalg.vector_norm")
@@ -202,7 +211,6 @@ def _cudnn_convolution(
     return (torch.conv2d if input.ndim == 4 else torch.conv3d)(input, weight, None, stride, padding, dilation, groups)
 
 
-@_decomposes("F.pad")
 def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Tensor:
     amounts = integers(pad)
     if mode == "constant":
@@ -224,6 +232,15 @@ def _pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float
             ends = x[-before:] if before else None, x[:after] if after else None
         input = torch.cat([part.movedim(0, axis) for part in (ends[0], x, ends[1]) if part is not None], axis)
     return input
+
+
+def _pad_rule(trace: Trace, input: Any, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Any:
+    x, padded = trace.lazy(input), trace.lazy(as_rule(_pad)(trace, input, pad, mode, value))
+    replicates_image = mode == "replicate" and trace.device.type == "cpu" and len(pad) == 2 * (x.rank - 2)
+    return trace.computed(padded.value, image_order(x) if mode == "constant" or replicates_image else None)
+
+
+register(_pad_rule, "F.pad", table=SECOND_RULES)
 
 
 def _labels(term: str, rank: int) -> list[str]:

@@ -79,7 +79,8 @@ def to(trace: Trace, input: Any, *args: Any, copy: bool = False, **kwargs: Any) 
         raise UnsupportedError from None
     _require_here(trace, trace.device if device is None else device)
     order = _order_for(x, memory_format)
-    if dtype in (None, x.dtype) and not copy and order == x.order():
+    is_in_format = memory_format in (None, torch.preserve_format) or (order == CHANNELS_LAST) == x.looks_channels_last()
+    if dtype in (None, x.dtype) and not copy and is_in_format:
         return input
     if isinstance(x.note, Cast) and not x.note.undone and dtype == x.note.source.dtype:
         result = trace.computed(x.note.source.value, order)

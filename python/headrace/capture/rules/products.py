@@ -19,7 +19,6 @@ from headrace.capture.rules.table import (
     product_dtype,
 )
 
-_CHANNELS_LAST_3D = (0, 2, 3, 4, 1)
 _LEAST_TF32_DEPTH = 64
 _LEAST_TF32_MULTIPLY_ADDS = 2**29  # About 30 µs in true float32 on an H100.
 
@@ -144,8 +143,7 @@ def conv3d(
 ) -> Lazy:
     x, kernel = _operands(trace, input, weight)
     require(x.rank == kernel.rank == 5)
-    order = _CHANNELS_LAST_3D if _CHANNELS_LAST_3D in (x.order(), kernel.order()) else None
-    return trace.computed(_convolve(trace, x, kernel, bias, stride, padding, dilation, groups), order)
+    return trace.computed(_convolve(trace, x, kernel, bias, stride, padding, dilation, groups), image_order(x, kernel))
 
 
 @lowers("conv1d")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from headrace.capture.lazy import FLOAT8, Dims, Lazy, require
-from headrace.capture.rules.table import CHANNELS_LAST, Trace, image_order, integer, integers, lowers
+from headrace.capture.rules.table import Trace, image_order, integer, integers, lowers
 
 
 def _resolved(sizes: Dims, count: int) -> Dims:
@@ -71,7 +71,7 @@ def unsqueeze(trace: Trace, input: Any, dim: int) -> Lazy:
 def squeeze(trace: Trace, input: Any, dim: Any = None) -> Lazy:
     x = trace.lazy(input)
     axes = range(x.rank) if dim is None else [x.axis(it) for it in integers((dim,))]
-    return x.reshape(tuple([size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes]))
+    return x.squeeze(axes)
 
 
 @lowers("detach", "Tensor.data")
@@ -170,7 +170,7 @@ def _joined(trace: Trace, parts: Sequence[Lazy], axis: int) -> Lazy:
     dtypes = {part.dtype for part in parts}
     require(len(dtypes) == 1 or dtypes.isdisjoint(FLOAT8))
     dtype = functools.reduce(torch.promote_types, dtypes)
-    order = CHANNELS_LAST if all(image_order(part) for part in parts) else None
+    order = image_order(*parts) if all(part.looks_channels_last() for part in parts) else None
     return trace.computed(trace.graph.concat([part.value_as(dtype) for part in parts], axis), order)
 
 

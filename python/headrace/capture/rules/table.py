@@ -12,11 +12,11 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from headrace import _core
-from headrace.capture import fingerprint
+from headrace.capture import fingerprint, strides
 from headrace.capture.lazy import Dims, Lazy, Note, require
 
 COMPUTE_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-CHANNELS_LAST = (0, 2, 3, 1)
+CHANNELS_LAST = strides.channels_last(4)
 
 
 class Trace(Protocol):
@@ -106,10 +106,7 @@ def pair(value: Any) -> Dims:
 
 def image_order(*images: Lazy) -> Dims | None:
     """Channels-last if any of these is, as PyTorch's image functions then keep to it."""
-    for image in images:
-        if image.rank == 4 and image.order() == CHANNELS_LAST:
-            return CHANNELS_LAST
-    return None
+    return next((strides.channels_last(it.rank) for it in images if it.looks_channels_last()), None)
 
 
 def product_dtype(trace: Trace) -> torch.dtype | None:

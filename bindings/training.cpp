@@ -68,7 +68,7 @@ void bind_training(nb::module_& module) {
       .def("targets", targets_of)
       .def("targets_reached_by", [](const PythonStep& self,
                                     const std::vector<int64_t>& seeds) { return self.step->targets_reached_by(seeds); })
-      .def("inputs_read_later", [](const PythonStep& self) { return self.step->inputs_read_later(); })
+      .def("inputs_read_from", [](const PythonStep& self, int32_t phase) { return self.step->inputs_read_from(phase); })
       .def("lease_bytes", [](const PythonStep& self) { return self.step->lease_bytes(); })
       .def("stretches", [](const PythonStep& self) { return self.step->recomputation().stretches; })
       .def("kernel_names", [](const PythonStep& self, int32_t phase) { return self.step->kernel_names(phase); })

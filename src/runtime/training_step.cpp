@@ -98,9 +98,9 @@ std::vector<bool> TrainingStep::targets_reached_by(std::span<const int64_t> seed
   return result;
 }
 
-std::vector<int64_t> TrainingStep::inputs_read_later() const {
+std::vector<int64_t> TrainingStep::inputs_read_from(int32_t phase) const {
   std::vector<bool> is_read(plan_.input_count);
-  for (size_t i = first_step(1); i < plan_.steps.size(); ++i) {
+  for (size_t i = first_step(phase); i < plan_.steps.size(); ++i) {
     for (const auto& operand : plan_.steps[i].operands) {
       if (!operand) continue;
       const Buffer& buffer = plan_.buffers[operand->buffer];

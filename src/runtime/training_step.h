@@ -36,8 +36,8 @@ class TrainingStep {
   const gradients::TrainingGraph& graph() const { return training_; }
   // For each target, whether it gets anything from these seeds.
   std::vector<bool> targets_reached_by(std::span<const int64_t> seeds) const;
-  // The forward inputs that the backward pass reads, and that so must not change before it.
-  std::vector<int64_t> inputs_read_later() const;
+  // The forward inputs that this phase or a later one reads, and that so must not change before it.
+  std::vector<int64_t> inputs_read_from(int32_t phase) const;
   int64_t lease_bytes() const { return plan_.arena_bytes; }
   const gradients::Recomputation& recomputation() const { return recomputation_; }
   std::vector<std::string_view> kernel_names(int32_t phase) const;

@@ -19,6 +19,7 @@ from headrace.capture import fingerprint
 from headrace.capture.lazy import require
 from headrace.capture.tape import DropoutStep, Step, Tape, TorchStep, spec_of
 from headrace.capture.templates import NoTemplateError, make_template
+from headrace.gradients.readers import Readers
 
 # transformers leaves these on a model for good. They act only on a collector that the model's own forward sets up.
 _HARMLESS_HOOKS = {("transformers.utils.output_capturing", "output_capturing_hook")}
@@ -84,6 +85,7 @@ class Recorder:
         self.has_gradients = False
         """The engine has read a tensor that needs one."""
         self.saves_memory = False
+        self.readers = Readers()
         self.reason_for_plain: str | None = None
         """Why the result of this call cannot be used."""
         self.began_in_inference_mode = torch.is_inference_mode_enabled()

@@ -212,7 +212,9 @@ class Region:
         given: tuple[Any, ...] = (self._input_slots, [], self._numbers, self._weight_bytes, self._input_offsets_bytes)
         if any(map(self.needs_gradient, roots)):
             step = TrainingStep(self._programs.get_for_training(graph, specs, self._wish()), *given)
-            outputs = step.run_on(self._input_tensors)
+            started = step.start([tensor.data_ptr() for tensor in self._input_tensors])
+            outputs = started.outputs_of(self._input_tensors)
+            self._recorder.readers.add(started)
         else:
             reads_float16 = any(lazy.dtype == torch.float16 for lazy in self._inputs.values())
             program = self._programs.get(graph, specs, reads_float16, self._recorder.may_need_gradients)

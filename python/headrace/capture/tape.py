@@ -63,11 +63,9 @@ class TrainingStep:
         report.recomputed_stretches = max(report.recomputed_stretches, started.schedule.step.stretches() - 1)
         return started
 
-    def run_on(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return self.start([tensor.data_ptr() for tensor in tensors]).outputs_of(tensors)
-
     def run(self, slots: Slots, _model_addresses: Sequence[int]) -> Sequence[torch.Tensor]:
-        return self.run_on([slots[slot] for slot in self.reads])
+        tensors = [slots[slot] for slot in self.reads]
+        return self.start([tensor.data_ptr() for tensor in tensors]).outputs_of(tensors)
 
 
 @dataclass

@@ -296,6 +296,8 @@ class Tracer(TorchFunctionMode):
                 self._flush()
             if self._recorder.has_proxies:
                 args, kwargs = without_proxies((args, kwargs))
+        if writes := functions.writes_in_place(func, kwargs):
+            self._recorder.readers.before_write(tensors_in((args[:1], kwargs)))
         with self._recorder.watching_generators():
             result = func(*args, **kwargs)
         results = list(tensors_in(result))
@@ -303,7 +305,6 @@ class Tracer(TorchFunctionMode):
             return result
         waiting.note(results, operands)
         name = functions.name_of(func)
-        writes = functions.writes_in_place(func, kwargs)
         if writes:
             self._recorder.forbid_replay(f"{name} writes to a tensor in PyTorch")
         elif not results or not functions.holds_only_tensors(result):

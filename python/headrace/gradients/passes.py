@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from headrace import devices, profiler
+from headrace.capture.strides import span_of
 from headrace.errors import UsageError
 from headrace.gradients import leases
 from headrace.gradients.program import Phase, TrainingProgram
@@ -67,6 +68,17 @@ class Pass:
                     outputs[index] = result
         return outputs
 
+    def inputs(self) -> list[tuple[int, torch.Tensor]]:
+        """Those that a repeat of the forward pass would read, with their positions."""
+        return [(index, self._tensors[index]) for index in self.schedule.inputs_read] if self._tensors else []
+
+    def keep_copy(self, index: int) -> None:
+        """Of an input that is about to be written to."""
+        tensor = self._tensors[index].detach()
+        span = tensor.as_strided((span_of(tensor),), (1,)).clone()
+        self._tensors[index] = span.as_strided(tensor.shape, tensor.stride())
+        self._versions[index] = _version_of(span)
+
     def _forward(self) -> list[torch.Tensor]:
         outputs = self._new_outputs()
         self._seeds, self._given_seeds = {}, []
@@ -117,7 +129,7 @@ class Pass:
             )
         # A backward pass overwrites what the forward pass saved, so another has to start from the inputs.
         is_repeat = not self.lease.resume() or self._task is not None
-        self._follow_inputs(range(len(self._tensors)) if is_repeat else self.schedule.inputs_read_later)
+        self._follow_inputs(self.schedule.inputs_read if is_repeat else self.schedule.inputs_read_later)
         if is_repeat:
             if self.lease.memory is None:
                 program = self._program
@@ -201,6 +213,11 @@ class HeadraceBucket(torch.autograd.Function):
             raise UsageError(
                 "Headrace has no double backward (create_graph=True). Leave this model plain, or call "
                 "headrace.restore on it first."
+            )
+        if any(it is not None and not torch._C._has_storage(it) for it in gradients):
+            raise UsageError(
+                "Headrace cannot take a batch of gradients at once. Pass vectorize=False or is_grads_batched=False, or "
+                "call headrace.restore on this model first."
             )
         token = torch.empty(0, device=ctx.device) if ctx.has_token else None
         return None, None, None, token, *ctx.run.backward(ctx.phase, gradients)

@@ -62,7 +62,7 @@ class Schedule:
             devices.open_device(device), graph, wish.sources, bucket_bytes, limit_bytes, wish.saves_memory
         )
         self.lease_bytes = self.step.lease_bytes()
-        self.inputs_read_later = self.step.inputs_read_later()
+        self.inputs_read, self.inputs_read_later = self.step.inputs_read_from(0), self.step.inputs_read_from(1)
         self.seed_outputs = [output for output, _ in self.step.seeds()]
         self.phases: list[Phase] = []
         for position, (is_output, index, number, dtype, shape, strides) in enumerate(self.step.targets()):

@@ -77,6 +77,7 @@ void bind_budget(nb::module_& module) {
       .def("add_waiting_bytes", [](Tenant& self, int64_t bytes) { self.waiting_bytes += bytes; })
       .def("room_beside", room_beside, WithoutGil())
       .def("make_room_for", make_room_for, WithoutGil())
+      .def("set_allocates_on_host", [](Tenant& self, bool value) { self.allocates_on_host = value; })
       .def("set_runs_between_others", [](Tenant& self, bool value) { self.runs_between_others = value; })
       .def(
           "allocate", [](const Tenant& self, int64_t bytes) { return self.budget->allocate(self, bytes); },

@@ -118,7 +118,9 @@ std::shared_ptr<Block> Budget::allocate(const Tenant& tenant, int64_t bytes) {
   if (!pager.moves_pages()) held_bytes += (room_bytes(0) + fixed_bytes() - loose_bytes()) / kRoomPerLeastArenaByte;
   std::unique_ptr<Pages> pages;
   try {
-    if (held_bytes + bytes + pager.page_bytes() <= room_bytes(0)) pages = pager.allocate(bytes, Place::kDevice);
+    if (!tenant.allocates_on_host && held_bytes + bytes + pager.page_bytes() <= room_bytes(0)) {
+      pages = pager.allocate(bytes, Place::kDevice);
+    }
   } catch (const OutOfMemoryError&) {
     // Another program was quicker, or the weights that are moving in have filled the card.
   }

@@ -20,6 +20,8 @@ struct Tenant {
   std::atomic<int64_t> waiting_bytes = 0;
   // It runs once between others' runs, as a VAE does, so moving their weights for it is paid for on each run.
   std::atomic<bool> runs_between_others = false;
+  // For blocks that cannot move later, when a run needs the room that they would take.
+  std::atomic<bool> allocates_on_host = false;
 };
 
 // Weights that move together. Whoever views them keeps the block alive; the budget does not.

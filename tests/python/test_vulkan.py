@@ -4,6 +4,7 @@ import argparse
 import copy
 import gc
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -141,6 +142,15 @@ def test_refresh_covers_an_edit_that_samples_miss():
     assert_close(headrace.refresh(model)(x), plain(x))
 
 
+def test_a_fused_optimizers_step_on_one_row_takes_effect():
+    model, row = headrace.accelerate(nn.Embedding(5000, 64), device="vulkan"), torch.tensor([4321])
+    before = model(row)
+    model.weight.grad = torch.zeros_like(model.weight).index_fill(0, row, 1)
+    torch.optim.AdamW(model.parameters(), 0.1, weight_decay=0, fused=True).step()
+    assert_close(model(row), before - 0.1)
+    assert_native(model)
+
+
 def test_a_buffer_that_the_call_writes_is_read_afresh():
     def remember(self, x):
         before = x @ self.memory
@@ -226,6 +236,18 @@ def test_a_decode_is_split_to_fit_and_refused_below_its_least():
     with pytest.raises(torch.OutOfMemoryError, match=r"needs at least .* but memory_budget is 3.00 MiB"):
         vae.decode(torch.randn(1, 4, 96, 96))
     assert_close(vae.decode(latents[..., :8]).sample, plain.decode(latents[..., :8]).sample)
+
+
+def test_the_budget_that_a_refusal_names_will_do():
+    plain, vae = twins(tiny_models.vae(), device="vulkan", memory_budget=100_000)
+    latents = torch.randn(1, 4, 8, 8)
+    with pytest.raises(torch.OutOfMemoryError) as refusal:
+        vae.decode(latents)
+    least_bytes = int(re.search(r"\((\d+) bytes", str(refusal.value))[1])
+    headrace.accelerate(vae, device="vulkan", memory_budget=least_bytes)
+    for _ in range(2):
+        assert_close(vae.decode(latents).sample, plain.decode(latents).sample)
+    assert headrace.report(vae).peak_bytes <= least_bytes
 
 
 def test_gradients_are_left_to_pytorch():

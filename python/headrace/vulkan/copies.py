@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from headrace import _core
 from headrace.budget import Tenancy
+from headrace.capture.strides import span_of
 from headrace.vulkan import foreign
 
 # As in runtime/budget.cpp: blocks that cannot move leave this part of the room to working memory.
@@ -21,11 +23,6 @@ _Guess = TypeVar("_Guess")
 _all: weakref.WeakSet["Copies"] = weakref.WeakSet()
 
 
-def _span_bytes(tensor: torch.Tensor) -> int:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.size(), tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
-
-
 def _identity(state: _core.Snapshot) -> object:
     return state.digest, state.addresses, list(map(id, state.tensors))
 
@@ -33,6 +30,17 @@ def _identity(state: _core.Snapshot) -> object:
 def _note_freed(owner: "weakref.ref[Copies]", address: int, _storage: object) -> None:
     if copies := owner():
         copies.note_freed(address)
+
+
+@functools.cache
+def _follow_optimizers() -> None:
+    """A fused optimizer leaves the versions of its weights as they were, and may change only a few rows."""
+
+    def note_step(optimizer: torch.optim.Optimizer, _args: object, _kwargs: object) -> None:
+        for copies in list(_all):
+            copies.stepped.update(id(weight) for group in optimizer.param_groups for weight in group["params"])
+
+    register_optimizer_step_post_hook(note_step)
 
 
 class Copies:
@@ -52,7 +60,11 @@ class Copies:
         self._tensors: list[tuple[int, weakref.ref[torch.Tensor]]] = []
         self._versions: list[int | None] = []
         self._check_model: Callable[[], bool] | None = None
+        self._crowding_graph: _core.Graph | None = None
+        self.stepped: set[int] = set()
+        """The ids of the weights that an optimizer has updated since the last call."""
         _all.add(self)
+        _follow_optimizers()
 
     def guess(self, start: Callable[[], _Guess | None], snapshot: Callable[[], _core.Snapshot]) -> _Guess | None:
         """A run here returns only with its results, so the model's snapshot is taken while `start` waits for them."""
@@ -90,7 +102,7 @@ class Copies:
 
     def _watch(self, tensors: Sequence[tuple[int, torch.Tensor]]) -> None:
         tensors = [(address, tensor) for address, tensor in tensors if tensor.numel()]
-        self.mirror.watch([address for address, _ in tensors], [_span_bytes(tensor) for _, tensor in tensors])
+        self.mirror.watch([address for address, _ in tensors], [span_of(it) * it.itemsize for _, it in tensors])
         # Another storage may get the same address, and differ in too few places for samples to show it.
         self._storages = [
             weakref.ref(tensor.untyped_storage(), functools.partial(_note_freed, weakref.ref(self), address))
@@ -120,6 +132,11 @@ class Copies:
 
     def _notice_writes(self) -> None:
         """Those that PyTorch knows of. The engine samples the contents for the rest."""
+        if self.stepped:
+            stepped, self.stepped = self.stepped, set()
+            for address, reference in self._tensors:
+                if id(reference()) in stepped:
+                    self.mirror.mark_changed(address)
         if (versions := self._read_versions()) != self._versions:
             for (address, _), old, new in zip(self._tensors, self._versions, versions, strict=True):
                 if old != new:
@@ -151,11 +168,26 @@ class Copies:
 
     def make_room(self, graph: _core.Graph, inputs: Sequence[int]) -> None:
         """For the weights that a run still has to copy, and for those that found no room before."""
-        if (host_bytes := self._tenant.usage().host_bytes) and self._has_room_for(2 * host_bytes):
+        host_bytes = self._tenant.usage().host_bytes
+        if host_bytes and graph is not self._crowding_graph and self._has_room_for(2 * host_bytes):
             self.mirror.drop_copies()
         if missing_bytes := self.mirror.missing_bytes(graph, inputs):
             while not self._has_room_for(missing_bytes) and self.evict_another():
                 pass
+
+    @contextlib.contextmanager
+    def on_the_host(self, graph: _core.Graph) -> Iterator[None]:
+        """For a run that needs the room of its own weights. They are copied again, and this time streamed."""
+        self.mirror.drop_copies()
+        self._tenant.set_allocates_on_host(True)
+        try:
+            yield
+            self._crowding_graph = graph
+        except BaseException:
+            self.mirror.drop_copies()
+            raise
+        finally:
+            self._tenant.set_allocates_on_host(False)
 
     def _has_room_for(self, size_bytes: int) -> bool:
         room_bytes = self._budget.room_bytes()

@@ -1,5 +1,6 @@
 """A plan on a Vulkan device, run on tensors that are elsewhere."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Sequence
 
@@ -46,12 +47,15 @@ class MirroredPlan:
 
     def _run_in_what_room_there_is(self, inputs: Sequence[int], numbers: Sequence[float]) -> None:
         while True:
-            try:
-                self._run(inputs, numbers)
-                return
-            except OutOfMemoryError as error:
-                if not self._copies.evict_another():
-                    raise TorchOutOfMemoryError(*error.args) from None
+            with contextlib.suppress(OutOfMemoryError):
+                return self._run(inputs, numbers)
+            if not self._copies.evict_another():
+                break
+        try:
+            with self._copies.on_the_host(self._graph):
+                return self._run(inputs, numbers)
+        except OutOfMemoryError as error:
+            raise TorchOutOfMemoryError(*error.args) from None
 
     def _run(self, inputs: Sequence[int], numbers: Sequence[float]) -> None:
         """The weights are checked while the device works. If one has changed unseen, the work is done again."""

@@ -17,7 +17,17 @@
 namespace headrace {
 namespace {
 
-enum class Reading : uint8_t { kIgnored, kIdentity, kOpaque, kTensor, kBuffer, kReference, kObject, kContainer };
+enum class Reading : uint8_t {
+  kIgnored,
+  kIdentity,
+  kOpaque,
+  kTensor,
+  kBuffer,
+  kReference,
+  kVariable,
+  kObject,
+  kContainer
+};
 
 // Well inside the C stack of a thread.
 constexpr int kMaxDepth = 500;
@@ -207,6 +217,10 @@ class Walker {
     }
     if (rule.reading == Reading::kBuffer) add_buffer(object);
     if (rule.reading == Reading::kReference) walk(object());
+    if (rule.reading == Reading::kVariable) {
+      add_identity(object);  // For its default.
+      walk(object.attr("get")(nb::ellipsis()));
+    }
     if (rule.reading == Reading::kContainer) add_items(object);
     for (const nb::object& name : rule.attributes) walk(nb::getattr(object, name, Py_Ellipsis));
     if (rule.has_dict) {
@@ -335,6 +349,7 @@ void bind_snapshot(nb::module_& module) {
       .value("TENSOR", Reading::kTensor)
       .value("BUFFER", Reading::kBuffer)
       .value("REFERENCE", Reading::kReference)
+      .value("VARIABLE", Reading::kVariable)
       .value("OBJECT", Reading::kObject)
       .value("CONTAINER", Reading::kContainer);
   nb::class_<Trail>(module, "Trail").def(nb::init<>());

@@ -73,6 +73,8 @@ _NEED_THE_ENGINE_IN_TORCH = ("api", "comparison", "profiler", "standalone_attent
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("headrace")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'headrace' has no attribute {name!r}")
     if _MODULE_OF[name] in _NEED_THE_ENGINE_IN_TORCH and (reason := obstacle()):

@@ -1,6 +1,7 @@
 """accelerate, restore, refresh and report."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
@@ -10,7 +11,7 @@ from headrace import compile_backend, devices, hosts, obstacles, spill
 from headrace.attachment import Attachment, attachment_of
 from headrace.budget import WHAT_IS_FREE, Budget, Tenancy
 from headrace.capture.recorder import ORDINARY_TYPES
-from headrace.errors import UsageError
+from headrace.errors import HeadraceWarning, UsageError
 from headrace.gradients.timeline import TIMELINE
 from headrace.programs import NO_FP8_NOTE, Policy
 from headrace.rehearsal import Rehearsal, denoisers_of
@@ -34,7 +35,8 @@ def accelerate(
     """Makes a diffusers pipeline or any `nn.Module` run on the engine. Works in place, and returns its argument.
 
     Args:
-        target: The pipeline or module, or a list of them. If it is accelerated already, it takes the new settings.
+        target: The pipeline or module, or a list of them. If it is accelerated already, it takes the new settings,
+            and the defaults for those left out.
         device: "cpu", "cuda" or "cuda:N"; the weights are moved there. By default each call runs where they are.
             With "vulkan" or "vulkan:N" they stay, and that device works on copies; see docs/devices.md.
         memory_budget: Bytes, or text such as "6GiB", for all the target's models together. On a GPU their weights
@@ -49,8 +51,7 @@ def accelerate(
     if reason := obstacle_for(target):
         StandIns(reason).accelerate(target, device=device)
         return target
-    # TorchScript runs where capture cannot see it.
-    models = [model for model in hosts.models_of(target).values() if not isinstance(model, torch.jit.ScriptModule)]
+    models = [model for name, model in hosts.models_of(target).items() if _can_be_captured(name, model)]
     budget = WHAT_IS_FREE if memory_budget is None else Budget(parse_bytes(memory_budget))
     destination = None if device is None else devices.require_device(device)
     vulkan = None
@@ -81,6 +82,14 @@ def accelerate(
     for model in tenancies.keys() & denoisers_of(target):
         tenancies[model].before_call = Rehearsal(target)
     return target
+
+
+def _can_be_captured(name: str, model: torch.nn.Module) -> bool:
+    """TorchScript runs where capture cannot see it, and Dynamo would trace capture itself."""
+    if is_compiled := compile_backend.is_compiled(model):
+        message = f"Headrace: {name} is left to torch.compile. To accelerate it, take that call out."
+        warnings.warn(message, HeadraceWarning, stacklevel=1)
+    return not (is_compiled or isinstance(model, torch.jit.ScriptModule))
 
 
 def obstacle_for(target: object) -> str | None:

@@ -67,12 +67,15 @@ def _running_statistics_kept(target: object) -> Iterator[None]:
 
 
 def check(target: Any, /, *args: Any, **kwargs: Any) -> Comparison:
-    """Calls a pipeline or module plain and accelerated, and prints and returns time, memory and the difference.
+    """Calls the target plain and accelerated, and prints and returns time, memory and the difference.
 
+    The target is a pipeline, a module, or a method of one such as `vae.decode`.
     Each side is timed on its second call, without gradients. All calls get the same random numbers and their own copy
     of the tensor arguments. Generators and running statistics are left as they were, and so is a target that was not
     accelerated.
     """
+    method = getattr(target, "__name__", "") if hasattr(target, "__self__") else "__call__"
+    target = getattr(target, "__self__", target)
     if reason := api.obstacle_for(target):
         raise Error(reason)
     places = [home_device(model) for model in hosts.models_of(target).values()]
@@ -81,7 +84,7 @@ def check(target: Any, /, *args: Any, **kwargs: Any) -> Comparison:
 
     def own_call() -> Callable[[], Any]:
         own_args, own_kwargs = tree_map(lambda it: it.clone() if isinstance(it, torch.Tensor) else it, (args, kwargs))
-        return lambda: target(*own_args, **own_kwargs)
+        return lambda: getattr(target, method)(*own_args, **own_kwargs)
 
     def run(accelerated: bool) -> tuple[Any, float, int]:
         with _random_state_kept((args, kwargs), device), _running_statistics_kept(target), torch.no_grad():

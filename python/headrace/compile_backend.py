@@ -26,7 +26,10 @@ class CompiledGraph(torch.nn.Module):
         self.constants += [value for value in vars(graph).values() if isinstance(value, torch.Tensor)]
 
 
-def compile_graph(graph: torch.fx.GraphModule, example_inputs: Sequence[object]) -> Callable[..., Any]:
+def compile_graph(
+    graph: torch.fx.GraphModule, example_inputs: Sequence[object], **_settings: object
+) -> Callable[..., Any]:
+    """`mode` and `options` are Inductor's, and mean nothing here."""
     if reason := obstacle():
         warn_once(reason)
         return graph.forward

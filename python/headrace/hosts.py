@@ -33,13 +33,22 @@ def models_of(target: object) -> dict[str, torch.nn.Module]:
     if isinstance(target, torch.nn.Module):
         # What these do around the model's own forward, such as preparing to share gradients, must run on every call.
         is_wrapper = any(cls.__name__ in _PARALLEL_WRAPPERS for cls in type(target).__mro__)
-        return models_of(target.module) if is_wrapper else {type(target).__name__: target}
+        return models_of(target.module) if is_wrapper else _callable_parts(type(target).__name__, target)
     components = getattr(target, "components", None)
     if not isinstance(components, Mapping):
         raise UsageError(
             f"Headrace takes a torch.nn.Module, a diffusers pipeline or a list of them, not a {type(target).__name__}."
         )
     return {name: model for name, model in components.items() if isinstance(model, torch.nn.Module)}
+
+
+def _callable_parts(name: str, module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """A module with no `forward`, such as a ModuleDict, stands for its children."""
+    default = torch.nn.Module.forward
+    if "forward" in vars(module) or any(getattr(type(module), it) is not default for it in entry_points(module)):
+        return {name: module}
+    parts = (_callable_parts(f"{name}.{key}", child) for key, child in module.named_children())
+    return {key: model for part in parts for key, model in part.items()} or {name: module}
 
 
 def modules_of(target: object) -> Iterator[tuple[str, torch.nn.Module]]:

@@ -80,11 +80,13 @@ def _process_bytes(field: str) -> int:
 
 
 def arrays_in(result: object) -> Iterator[torch.Tensor]:
-    """The tensors, arrays and pictures in a model's or a pipeline's result."""
+    """The tensors, arrays, pictures and numbers in a model's or a pipeline's result."""
     if isinstance(result, torch.Tensor):
         yield result.detach()
     elif hasattr(result, "__array_interface__"):
         yield torch.from_numpy(np.array(result))
+    elif isinstance(result, int | float):
+        yield torch.tensor(result, dtype=torch.float64)
     elif isinstance(result, Mapping):
         yield from arrays_in(list(result.values()))
     elif isinstance(result, list | tuple):

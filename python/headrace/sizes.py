@@ -1,5 +1,6 @@
 """Amounts of memory, as people type and read them."""
 
+import numbers
 import re
 
 from headrace.errors import UsageError
@@ -14,8 +15,8 @@ def parse_bytes(amount: int | float | str) -> int:
         number, prefix, binary, byte = match.groups()
         power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
         count = float(number) * (1000 if byte and not binary else 1024) ** power
-    elif isinstance(amount, int | float) and not isinstance(amount, bool):
-        count = amount
+    elif isinstance(amount, numbers.Real) and not isinstance(amount, bool):
+        count = int(amount) if isinstance(amount, numbers.Integral) else float(amount)
     if not 1 <= count < 2**63:
         raise UsageError(f'{amount!r} is not an amount of memory. Give a number of bytes, or text such as "6GiB".')
     return int(count)

@@ -7,6 +7,7 @@ import io
 import pickle
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -241,7 +242,7 @@ def test_call_too_large_for_the_machine_is_an_error_and_the_next_works(device):
 
 @pytest.mark.parametrize(
     ("text", "count"),
-    [("6GiB", 6 << 30), ("6 GB", 6 * 10**9), ("6g", 6 << 30), (" .5mib", 1 << 19), ("12", 12), (7, 7)],
+    [("6GiB", 6 << 30), ("6 GB", 6 * 10**9), ("6g", 6 << 30), (" .5mib", 1 << 19), ("12", 12), (np.int64(7), 7)],
 )
 def test_amounts_of_memory(text, count):
     assert parse_bytes(text) == count
@@ -251,3 +252,23 @@ def test_amounts_of_memory(text, count):
 def test_nonsense_budget_is_named(text):
     with pytest.raises(headrace.Error, match="not an amount of memory"):
         headrace.accelerate(network(), memory_budget=text)
+
+
+def test_module_with_no_forward_stands_for_its_children():
+    models = headrace.accelerate(nn.ModuleDict({"a": nn.Linear(4, 4), "more": nn.ModuleList([nn.Linear(4, 4)])}))
+    models["more"][0](models["a"](torch.ones(4)))
+    assert headrace.report(models).calls == 2
+    with pytest.raises(headrace.UsageError, match="not accelerated"):
+        headrace.report(headrace.restore(models))
+
+
+def test_check_takes_a_method():
+    vae, latents = tiny_models.vae(), torch.randn(1, 4, 4, 4)
+    assert 0 < headrace.check(vae.decode, latents).difference < 1e-4
+    assert 0 < headrace.check(headrace.accelerate(vae).decode, latents).difference < 1e-4
+    assert headrace.report(vae).calls == 2
+
+
+def test_check_compares_numbers():
+    gains = iter([1, 1, 3, 3])
+    assert headrace.check(Lambda(lambda _, x: x.sum().item() * next(gains)), torch.ones(3)).difference == 2

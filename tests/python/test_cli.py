@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib import metadata
 
 import pytest
 from PIL import Image
@@ -70,6 +71,18 @@ def test_the_seed_decides_the_picture(headrace_command):
     assert first == again != other
 
 
+def test_a_negative_prompt_changes_the_picture_and_a_budget_does_not(headrace_command):
+    runs = {"usual.png": [], "capped.png": ["--memory-budget", "1GiB"], "steered.png": ["--negative-prompt", "a star"]}
+    for name, options in runs.items():
+        assert headrace_command("image", "a red star", *QUICK, "--out", name, *options)[0] == 0
+    usual, capped, steered = (Image.open(name).tobytes() for name in runs)
+    assert usual == capped != steered
+
+
+def test_version(headrace_command):
+    assert headrace_command("--version")[:2] == (0, f"headrace {metadata.version('headrace')}\n")
+
+
 def test_a_folder_is_a_model_and_the_suffix_picks_the_format(headrace_command):
     status, output, _ = headrace_command("image", "a star", *QUICK, "--model", str(embedded.FOLDER), "-o", "a.JPG")
     assert status == 0
@@ -85,6 +98,8 @@ def test_a_folder_is_a_model_and_the_suffix_picks_the_format(headrace_command):
         (["--size", "0x64"], "try 8x64"),
         (["--size", "80000x64"], "try 8192x64"),
         (["--steps", "0"], "from 1 to"),
+        (["--memory-budget", "lots"], "not an amount of memory"),
+        (["--memory-budget", "1KiB"], "needs at least"),
         (["--seed", "-1"], "from 0 to"),
         (["--guidance", "nan"], "0 or more"),
         (["--out", "missing/a.png"], "does not exist"),

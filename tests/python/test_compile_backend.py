@@ -13,6 +13,7 @@ import headrace
 import tiny_models
 from changes import checkpoint, small_pipeline
 from headrace import compile_backend
+from headrace.attachment import attachment_of
 from headrace.reporting import Report
 from helpers import assert_close, assert_native
 
@@ -73,3 +74,21 @@ def test_call_that_needs_gradients(device, backend):
         model(x).sum().backward(), plain(x).sum().backward()
     assert_close(model._orig_mod[0].weight.grad, plain[0].weight.grad)
     assert headrace.report(model).backward_passes > 0
+
+
+@pytest.mark.parametrize("settings", [{"mode": "reduce-overhead"}, {"options": {"max_autotune": True}}], ids=str)
+def test_inductors_settings_are_ignored(backend, settings):
+    model, x = nn.Linear(4, 4), torch.randn(4)
+    compiled = torch.compile(model, backend=backend, **settings)
+    assert_close(compiled(x), model(x))
+    assert_native(compiled)
+
+
+def test_accelerate_leaves_a_compiled_model_alone_and_says_so():
+    model, other, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(4)
+    compiled = torch.compile(model, backend="eager")
+    with pytest.warns(headrace.HeadraceWarning, match="left to torch.compile"):
+        headrace.accelerate([compiled, other])
+    assert attachment_of(compiled) is None
+    other(compiled(x))
+    assert_native(other)

@@ -1,6 +1,7 @@
 """Whatever changes after warm-up takes effect on the next call."""
 
 import collections
+import contextvars
 import types
 
 import numpy as np
@@ -162,3 +163,12 @@ def test_container_emptied_in_the_middle_of_the_fingerprint(make):
     model.container = make(Meddler() for _ in range(3))
     assert fingerprint.snapshot_model(model).digest != empty_digest
     assert fingerprint.snapshot_model(model).digest == empty_digest
+
+
+def test_context_variable(device):
+    gain, x = contextvars.ContextVar("gain", default=1.0), torch.ones(4, device=device)
+    model = headrace.accelerate(Lambda(lambda self, x: x * self.gain.get(), gain=gain))
+    assert [model(x)[0].item() for _ in range(2)] == [1, 1]
+    gain.set(2.0)
+    assert [model(x)[0].item() for _ in range(2)] == [2, 2]
+    assert headrace.report(model).replays == 2

@@ -40,7 +40,6 @@ _UNCHANGING = (
     types.GenericAlias,
     types.UnionType,
     typing.TypeVar,
-    contextvars.ContextVar,
     inspect.Signature,
     re.Pattern,
     np.dtype,
@@ -99,6 +98,8 @@ def _classify(cls: type) -> tuple[Reading, Sequence[str], bool]:
         return Reading.BUFFER, ("shape", "dtype"), False
     if issubclass(cls, weakref.ref):
         return Reading.REFERENCE, (), False
+    if cls is contextvars.ContextVar:
+        return Reading.VARIABLE, (), False
     if issubclass(cls, (*_CONTAINERS, str)):
         return Reading.CONTAINER, (), has_dict
     for base, attributes in _ATTRIBUTES.items():

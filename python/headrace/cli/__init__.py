@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import headrace
 from headrace import Error
 
 _COMMANDS = ("image", "video", "speak", "batch", "demo", "bench", "doctor", "run")
@@ -17,8 +18,17 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"headrace: {message} (see `{self.prog} --help`)\n")
 
 
+class _ShowVersion(argparse.Action):
+    """argparse's own wants the text beforehand, and looking it up would slow every command."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_arguments: object, **_options: object) -> NoReturn:
+        print(f"headrace {headrace.__version__}")
+        parser.exit()
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="headrace", description="Run generative models at compiled speed.")
+    parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in _COMMANDS:
         command = importlib.import_module(f"headrace.cli.{name}")

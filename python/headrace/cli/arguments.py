@@ -9,6 +9,9 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
+from headrace.errors import UsageError
+from headrace.sizes import parse_bytes
+
 PICTURE_FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _SIDE_STEP = 8
 _LARGEST_SIDE = 8192
@@ -68,6 +71,13 @@ def device(text: str) -> str:
     return text
 
 
+def memory(text: str) -> int:
+    try:
+        return parse_bytes(text)
+    except UsageError:
+        raise ArgumentTypeError(f"{text!r} is not an amount of memory, such as 6GiB") from None
+
+
 def output_file(text: str) -> Path:
     path = Path(os.path.realpath(os.path.expanduser(text)))
     try:
@@ -108,7 +118,12 @@ def add_sampling_options(parser: ArgumentParser) -> None:
     add("--steps", type=whole_number(1, 999), help="denoising steps (default: the model's)")
     add("--guidance", type=guidance, help="guidance scale (default: the model's)")
     add("--seed", type=whole_number(0, 2**64 - 1), default=0, help="default: 0")
+    add("--negative-prompt", type=prompt, metavar="TEXT", help="what to steer away from, with guidance above 1")
     add_device_option(parser)
+
+
+def add_budget_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--memory-budget", type=memory, metavar="SIZE", help="such as 6GiB (default: what is free)")
 
 
 def add_device_option(parser: ArgumentParser) -> None:

@@ -21,6 +21,7 @@ def add_picture_options(parser: argparse.ArgumentParser) -> None:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", type=arguments.prompt, help="what to draw")
     add_picture_options(parser)
+    arguments.add_budget_option(parser)
 
 
 def run(options: argparse.Namespace) -> None:

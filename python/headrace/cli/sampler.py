@@ -14,7 +14,7 @@ from headrace.cli.choice import best_device
 from headrace.devices import require_device
 
 
-def _load(model: models.Model, pipeline_class: str, device: torch.device, dtype: torch.dtype) -> Any:
+def _load(model: models.Model, pipeline_class: str, dtype: torch.dtype) -> Any:
     import diffusers
     import transformers
 
@@ -27,8 +27,7 @@ def _load(model: models.Model, pipeline_class: str, device: torch.device, dtype:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`torch_dtype` is deprecated")
             load = getattr(diffusers, pipeline_class).from_pretrained
-            pipe = load(model.folder, variant=variant, **{dtype_name: dtype})
-        return pipe if device.type == "cpu" else pipe.to(device)
+            return load(model.folder, variant=variant, **{dtype_name: dtype})
     except Exception as error:  # A damaged file can fail in any of several libraries.
         raise Error(f"cannot load {model.name}: {models.summary(error)}") from error
 
@@ -45,9 +44,11 @@ class Sampler:
         """Where the tensors are."""
         self.model = models.find(options.model)
         dtype = torch.float32 if self.engine.type == "cpu" else gpu_dtype
-        self.pipe = self.accelerate(_load(self.model, pipeline_class, self.device, dtype))
+        self.pipe = self.accelerate(_load(self.model, pipeline_class, dtype), getattr(options, "memory_budget", None))
         self.shows_progress = True
-        self.set_work(options.prompt, options.seed, options.steps, options.guidance)
+        self.set_work(
+            options.prompt, options.seed, options.steps, options.guidance, getattr(options, "negative_prompt", None)
+        )
 
     def set_work(
         self, prompt: str, seed: int, steps: int | None, guidance: float | None, negative_prompt: str | None = None
@@ -57,8 +58,9 @@ class Sampler:
         self._guidance = self.model.guidance if guidance is None else guidance
 
     def accelerate(self, target: Any, memory_budget: int | None = None) -> Any:
-        vulkan = self.engine if self.engine.type == "vulkan" else None
-        return headrace.accelerate(target, device=vulkan, memory_budget=memory_budget)
+        """It is `accelerate` that moves the weights, so those that do not fit the GPU can wait on the host."""
+        device = None if self.engine.type == "cpu" else self.engine
+        return headrace.accelerate(target, device=device, memory_budget=memory_budget)
 
     def sample(self, what: str, label: str, **settings: Any) -> torch.Tensor:
         """Returns the first result, in [0, 1]. Settings that are None are left to the pipeline."""

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--fps", type=arguments.whole_number(1, 240), default=24, help="frames a second (default: 24)")
     add("-o", "--out", type=arguments.video_file, default="headrace.mp4", help="default: headrace.mp4")
     arguments.add_sampling_options(parser)
+    arguments.add_budget_option(parser)
 
 
 def _read_picture(path: Path) -> Any:

@@ -34,5 +34,6 @@ void bind_speech(nb::module_& module);
 void bind_give_back(nb::module_& module);
 void bind_spill(nb::module_& module);
 void bind_training(nb::module_& module);
+void bind_weak_storages(nb::module_& module);
 
 }  // namespace headrace

@@ -34,6 +34,7 @@ NB_MODULE(_core, module) {  // NOLINT: the macro's own code
   headrace::bind_mirror(module);
   headrace::bind_training(module);
   headrace::bind_snapshot(module);
+  headrace::bind_weak_storages(module);
   headrace::bind_speech(module);
   headrace::bind_spill(module);
   headrace::bind_give_back(module);

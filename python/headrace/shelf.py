@@ -1,14 +1,13 @@
 """A model's tapes, filed by digest, and the guess that the next call is like the last."""
 
 import threading
-import weakref
 from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from headrace._core import Snapshot
+from headrace._core import Snapshot, WeakStorages
 from headrace.capture.tape import Tape
 from headrace.errors import Error
 from headrace.gradients.passes import Pass
@@ -22,14 +21,7 @@ class _LastWeights:
     def __init__(self, state: Snapshot) -> None:
         self.digest = state.digest
         self.addresses = state.addresses
-        storages = [tensor.untyped_storage() for tensor in state.tensors]
-        self._storages = [weakref.ref(storage) for storage in storages]
-        self._starts = [storage.data_ptr() for storage in storages]
-
-    def hold(self) -> list[torch.UntypedStorage] | None:
-        """The storages, if all their memory is still there to be read."""
-        storages = [storage for reference in self._storages if (storage := reference()) is not None]
-        return storages if [storage.data_ptr() for storage in storages] == self._starts else None
+        self.storages = WeakStorages([tensor.untyped_storage() for tensor in state.tensors])
 
     def matches(self, state: Snapshot) -> bool:
         return state.digest == self.digest and state.addresses == self.addresses
@@ -73,7 +65,7 @@ class Shelf:
         last = self._last_weights
         if device.type == "cpu" or 0 in state.addresses:
             self._last_weights = None
-        elif last is None or not last.matches(state) or last.hold() is None:
+        elif last is None or not last.matches(state) or last.storages.hold() is None:
             self._last_weights = _LastWeights(state)
 
     def guess(self, call: Snapshot) -> Guess | None:
@@ -83,7 +75,7 @@ class Shelf:
         """
         last = self._last_weights
         tape = self.find(last.digest, call) if last else None
-        if last is None or not isinstance(tape, Tape) or (storages := last.hold()) is None:
+        if last is None or not isinstance(tape, Tape) or (storages := last.storages.hold()) is None:
             return None
         try:
             if tape.needs_only_addresses:

@@ -172,3 +172,16 @@ def test_context_variable(device):
     gain.set(2.0)
     assert [model(x)[0].item() for _ in range(2)] == [2, 2]
     assert headrace.report(model).replays == 2
+
+
+@pytest.mark.parametrize(
+    "change",
+    [list.pop, lambda it: it[-1].untyped_storage().resize_(0), lambda it: it[0].resize_(10**6)],
+    ids=["deleted", "freed", "grown"],
+)
+def test_storages_are_not_held_for_a_guess_once_one_has_moved(device, change):
+    tensors = [torch.ones(4, device=device) for _ in range(20)]
+    storages = headrace._core.WeakStorages(tensor.untyped_storage() for tensor in tensors)
+    assert [it.data_ptr() for it in storages.hold()] == [it.data_ptr() for it in tensors]
+    change(tensors)
+    assert storages.hold() is None

@@ -91,6 +91,7 @@ void Mirror::watch(std::span<const std::span<const std::byte>> weights) {
   }
   brought_.clear();
   weights_ = std::move(watched);
+  has_all_copies_ = false;
 }
 
 void Mirror::mark_changed(const void* weight) {
@@ -110,6 +111,7 @@ void Mirror::forget(const void* weight) {
 void Mirror::drop_block(const std::shared_ptr<Block>& block) {
   const Block* const dropped = block.get();
   if (dropped == nullptr) return;
+  has_all_copies_ = false;
   for (auto& [start, weight] : weights_) {
     if (weight.block.get() == dropped) weight.block.reset();
   }
@@ -117,6 +119,7 @@ void Mirror::drop_block(const std::shared_ptr<Block>& block) {
 
 void Mirror::drop_copies() {
   for (auto& [start, weight] : weights_) weight.block.reset();
+  has_all_copies_ = false;
   brought_.clear();
   arguments_.reset();
 }
@@ -138,20 +141,17 @@ Mirror::Weight* Mirror::weight_for(const Input& input, const void* address) {
   return weight.turned == turned ? &weight : nullptr;
 }
 
-std::vector<Mirror::Weight*> Mirror::weights_of(const Graph& graph, Addresses inputs) {
-  std::vector<Weight*> weights(inputs.size());
-  for_each_input(graph, [&](const Input& input) { weights[input.index] = weight_for(input, inputs[input.index]); });
-  return weights;
-}
-
 int64_t Mirror::missing_bytes(const Graph& graph, Addresses inputs) {
-  if (std::ranges::all_of(weights_, [](const auto& entry) { return entry.second.block != nullptr; })) return 0;
+  has_all_copies_ =
+      has_all_copies_ || std::ranges::all_of(weights_, [](const auto& entry) { return entry.second.block != nullptr; });
+  if (has_all_copies_) return 0;
   std::set<const Weight*> missing;
   int64_t bytes = 0;
-  for (const Weight* weight : weights_of(graph, inputs)) {
+  for_each_input(graph, [&](const Input& input) {
+    const Weight* weight = weight_for(input, inputs[input.index]);
     if (weight != nullptr && !weight->block && missing.insert(weight).second)
       bytes += padded(std::ssize(weight->memory));
-  }
+  });
   return bytes;
 }
 
@@ -178,6 +178,7 @@ void Mirror::upload(Weight& weight) {
 }
 
 void Mirror::copy_missing() {
+  if (has_all_copies_) return;
   std::vector<Weight*> missing;
   std::vector<int64_t> sizes;
   std::set<const Weight*> seen;
@@ -220,30 +221,36 @@ std::byte* Mirror::argument_memory(int64_t bytes) {
 
 Mirror::Arguments Mirror::bring(const Graph& graph, Addresses inputs) {
   const auto lock = device_.lock();
-  const std::vector<Weight*> weights = weights_of(graph, inputs);
+  std::vector<Weight*> weights(inputs.size());
+  std::vector<const Input*> loose;
+  for_each_input(graph, [&](const Input& input) {
+    weights[input.index] = weight_for(input, inputs[input.index]);
+    if (weights[input.index] == nullptr) loose.push_back(&input);
+  });
   brought_ = weights;
   std::erase(brought_, nullptr);
   copy_missing();
 
   int64_t bytes = 0;
-  for_each_input(graph,
-                 [&](const Input& input) { bytes += weights[input.index] ? 0 : padded(input.layout.span_bytes()); });
+  for (const Input* input : loose) bytes += padded(input->layout.span_bytes());
   for (const Output& output : graph.outputs()) bytes += padded(graph.type(output.value).bytes());
   std::byte* next = argument_memory(bytes);
   const auto take = [&](int64_t size) { return std::exchange(next, next + padded(size)); };
 
   Arguments arguments{std::vector<const void*>(inputs.size())};
-  for_each_input(graph, [&](const Input& input) {
-    const auto* start = static_cast<const std::byte*>(inputs[input.index]);
-    if (Weight* weight = weights[input.index]) {
-      if (weight->has_changed) upload(*weight);
-      arguments.inputs[input.index] = weight->copy + (start - weight->memory.data());
-    } else {
-      std::byte* const place = take(input.layout.span_bytes());
-      upload({start, static_cast<size_t>(input.layout.span_bytes())}, turned_type(input), place);
-      arguments.inputs[input.index] = place;
-    }
-  });
+  for (size_t index = 0; index < weights.size(); ++index) {
+    Weight* const weight = weights[index];
+    if (weight == nullptr) continue;
+    if (weight->has_changed) upload(*weight);
+    arguments.inputs[index] = weight->copy + (static_cast<const std::byte*>(inputs[index]) - weight->memory.data());
+  }
+  for (const Input* input : loose) {
+    const int64_t size = input->layout.span_bytes();
+    std::byte* const place = take(size);
+    upload({static_cast<const std::byte*>(inputs[input->index]), static_cast<size_t>(size)}, turned_type(*input),
+           place);
+    arguments.inputs[input->index] = place;
+  }
   results_.clear();
   for (const Output& output : graph.outputs()) {
     const int64_t size = graph.type(output.value).bytes();

@@ -51,7 +51,6 @@ class Mirror {
 
   // The weight whose copy serves an input, if any.
   Weight* weight_for(const Input& input, const void* address);
-  std::vector<Weight*> weights_of(const Graph& graph, Addresses inputs);
   void copy_missing();
   void upload(std::span<const std::byte> memory, const std::optional<TensorType>& turned, std::byte* to);
   void upload(Weight& weight);
@@ -61,6 +60,7 @@ class Mirror {
   std::shared_ptr<Tenant> tenant_;
   Device& device_;
   std::map<const std::byte*, Weight> weights_;
+  bool has_all_copies_ = false;  // If known. Finding out delays a run of SDXL by a third of a millisecond.
   std::vector<Weight*> brought_;
   std::vector<std::span<const std::byte>> results_;
   std::unique_ptr<Pages> arguments_;

@@ -130,6 +130,22 @@ __device__ __forceinline__ void store_floats(T* address, const float (&values)[k
   Vector<T, kLanes>::pack(values).store(address);
 }
 
+// The same for several vectors, or element by element where they are not aligned.
+template <bool kAligned = true, class T, int kCount>
+__device__ __forceinline__ void load_run(const T* address, float (&to)[kCount]) {
+  constexpr int kAtOnce = kAligned ? kVectorLanes<T> : 1;
+#pragma unroll
+  for (int i = 0; i < kCount; i += kAtOnce) load_floats(address + i, reinterpret_cast<float(&)[kAtOnce]>(to[i]));
+}
+
+template <bool kAligned = true, class T, int kCount>
+__device__ __forceinline__ void store_run(T* address, const float (&from)[kCount]) {
+  constexpr int kAtOnce = kAligned ? kVectorLanes<T> : 1;
+#pragma unroll
+  for (int i = 0; i < kCount; i += kAtOnce)
+    store_floats(address + i, reinterpret_cast<const float(&)[kAtOnce]>(from[i]));
+}
+
 // Two special-function instructions, each good to about 2^-22.
 __device__ __forceinline__ float sigmoid(float x) {
   constexpr float kLog2E = 1.4426950408889634F;

@@ -53,11 +53,11 @@ TEST_P(CudaAttentionTest, PlainProblemsTakeWiderMmaTiles) {
   }
 }
 
-// With 140 heads a block takes several jobs, and the wider tilings need fewer rounds, on 114 SMs as on 132.
+// With this many heads a block takes several jobs, and the wider tilings need fewer rounds, on 114 SMs as on 132.
 TEST_P(CudaAttentionTest, EveryWgmmaTiling) {
   if (!has_wgmma()) GTEST_SKIP() << "This needs Hopper and a 16-bit type.";
   const std::pair<Sizes, std::string> cases[] = {
-      {{140, 193, 77, 40}, "256x80x40"}, {{2, 200, 500, 40}, "192x128x40"},   {{140, 193, 250, 40}, "256x128x40"},
+      {{140, 193, 77, 40}, "256x80x40"}, {{2, 200, 500, 40}, "192x128x40"},   {{220, 193, 250, 40}, "256x128x40"},
       {{140, 130, 77, 64}, "192x80x64"}, {{2, 200, 500, 64}, "128x128x64"},   {{140, 130, 250, 64}, "192x128x64"},
       {{140, 20, 150, 80}, "128x80x80"}, {{140, 20, 250, 80}, "128x128x80"},  {{140, 20, 130, 128}, "128x128x128"},
       {{2, 100, 300, 160}, "64x64x160"}, {{140, 65, 150, 160}, "128x80x160"}, {{140, 5, 40, 512}, "64x32x512"},

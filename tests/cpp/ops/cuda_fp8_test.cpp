@@ -43,19 +43,10 @@ class Fp8Test : public OpTest {
     return {held_by_fp8({rows, in}), weight(columns, in), normal({columns}), normal({rows, out}), normal({out})};
   }
 
-  // With few SMs, a small problem takes the many waves of a large one.
   std::string check_on(int sm_count, const Op& op, const Operands& operands, double tolerance = kSumTolerance) {
-    const HostTensor expected = expected_result(op, operands);
-    Placement placement{.result = Layout::row_major(expected.type)};
-    for (const auto& operand : operands)
-      placement.operands.push_back(operand ? std::optional(operand->layout) : kAbsent);
-    cuda::DeviceInfo device = cuda::query_device(0);
-    device.sm_count = sm_count;
-    if (as_geforce) device = {.compute_capability = 89, .sm_count = sm_count};
-    ChoosingFor choosing(backend(), device);
-    const RunResult run = run_kernel(choosing, op, operands, placement, /*replay=*/true);
-    EXPECT_TRUE(is_close(run.outputs[0], expected, tolerance)) << run.kernels[0];
-    return run.kernels[0];
+    const cuda::DeviceInfo geforce{.compute_capability = 89, .sm_count = sm_count};
+    return check_chosen_for(as_geforce ? geforce : with_sms(sm_count), backend(), op, operands,
+                            expected_result(op, operands), tolerance);
   }
 
   static Attention attention(int64_t size) {

@@ -24,7 +24,6 @@ class CudaProductTest : public OpTest {
   // `shapes` are the operands'; an empty one is left out. Returns the kernel.
   std::string check_on(int sm_count, bool hopper, const Op& op, const std::vector<Shape>& shapes) {
     Operands operands;
-    Placement placement;
     for (const Shape& shape : shapes) {
       const size_t position = operands.size();
       const bool is_weight = std::holds_alternative<GroupedLinear>(op) ? position % 2 == 1 : position == 1;
@@ -32,19 +31,12 @@ class CudaProductTest : public OpTest {
                                        : std::optional<Operand>(is_weight && !std::holds_alternative<MatMul>(op)
                                                                     ? unit_weight(shape)
                                                                     : normal(shape)));
-      placement.operands.push_back(shape.empty() ? std::nullopt : std::optional(Layout::row_major({dtype(), shape})));
     }
-    const HostTensor expected = expected_result(op, operands);
-    placement.result = Layout::row_major(expected.type);
-    cuda::DeviceInfo device = cuda::query_device(0);
-    device.sm_count = sm_count;
+    cuda::DeviceInfo device = with_sms(sm_count);
     device.hopper = hopper;
-    ChoosingFor choosing(backend(), device);
-    const RunResult run = run_kernel(choosing, op, operands, placement, /*replay=*/true);
     // TF32 has the precision of float16.
     const double tolerance = usual_tolerance(dtype() == DType::kFloat32 ? DType::kFloat16 : dtype());
-    EXPECT_TRUE(is_close(run.outputs[0], expected, tolerance)) << run.kernels[0];
-    return run.kernels[0];
+    return check_chosen_for(device, backend(), op, operands, expected_result(op, operands), tolerance);
   }
 
   static std::vector<Shape> linear(int64_t rows, int64_t in, int64_t out, bool residual = false) {
@@ -157,7 +149,24 @@ TEST_P(HopperProductTest, EveryTileShape) {
 TEST_P(HopperProductTest, GatesInTheTile) {
   EXPECT_EQ(check_on(kH100Sms, true, kGeglu, linear(300, 200, 192)), "linear_wgmma_128x64");
   EXPECT_EQ(check_on(4, true, kGeglu, linear(1100, 200, 448)), "linear_wgmma_128x128_turns");
-  EXPECT_EQ(check_on(4, true, kGeglu, linear(200, 1032, 1024)), "linear_wgmma_128x256");
+  EXPECT_EQ(check_on(4, true, kGeglu, linear(200, 1032, 512)), "linear_wgmma_128x256");
+}
+
+TEST_P(HopperProductTest, LateEpilogues) {
+  const std::string wide = dtype() == DType::kFloat32 ? "linear_wgmma_128x256" : "linear_wgmma_128x256_late";
+  // Blocks have different numbers of tiles, and the last tiles are ragged both ways.
+  EXPECT_EQ(check_on(3, true, kGeglu, linear(203, 1032, 960)), wide);
+  EXPECT_EQ(check_on(4, true, kPlain, {{203, 1032}, {992, 1032}, {}, {}}), wide);
+  EXPECT_EQ(check_on(2, true, GroupedLinear{.allow_tf32 = true}, {{203, 1032}, {224, 1032}, {224}, {512, 1032}, {}}),
+            "grouped_" + wide);
+  if (dtype() == DType::kFloat32) return;
+  for (const Activation activation : kActivations) {
+    EXPECT_EQ(check_on(2, true, Linear{.activation = activation}, linear(389, 1024, 256)), wide);
+  }
+  EXPECT_THAT(check_on(2, true, kPlain, linear(389, 960, 256)), Not(HasSubstr("late")));
+  EXPECT_EQ(check_on(2, true, kPlain, linear(645, 3072, 256)), wide + "_paired");
+  EXPECT_THAT(check_on(2, true, kPlain, linear(389, 1024, 256, true)), Not(HasSubstr("late")));
+  EXPECT_THAT(check_on(2, true, Linear{.gated = true}, linear(389, 1024, 256)), Not(HasSubstr("late")));
 }
 
 TEST_P(HopperProductTest, ScaleComesBeforeTheResidual) {

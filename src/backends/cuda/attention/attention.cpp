@@ -5,6 +5,7 @@
 
 #include "backends/cuda/attention/describe.h"
 #include "backends/cuda/attention/fp8_attention.h"
+#include "backends/cuda/attention/jobs.h"
 #include "backends/cuda/kernel_factories.h"
 
 namespace headrace::cuda {
@@ -18,20 +19,27 @@ AttentionVariants variants_for(DType dtype, bool wgmma) {
 
 // Proportional to the time of a variant that runs one block on each SM. The overheads are fitted to times on an H100:
 // fewer warps hide less latency, and each tile and each block takes a while to start.
-int64_t estimated_cost(const AttentionVariant& variant, const AttentionProblem& problem, int sm_count) {
+int64_t estimated_cost(const AttentionVariant& variant, bool wgmma, const AttentionProblem& problem, int sm_count) {
   constexpr int kBlockOverheadQueries = 64;
   constexpr int kBlockOverheadKeys = 128;
   constexpr int kTileOverheadKeys = 64;
-  const int64_t blocks = problem.batch * problem.heads * ceil_div(problem.queries, variant.block_queries);
+  const int64_t heads = problem.batch * problem.heads;
+  const int64_t rounds = ceil_div(heads * ceil_div(problem.queries, variant.block_queries), sm_count);
+  int64_t queries = rounds * (variant.block_queries + kBlockOverheadQueries);
+  if (wgmma) {
+    const AttentionJobs jobs =
+        balanced_jobs(heads, problem.queries, variant.block_queries / kWarpgroupQueries, sm_count);
+    queries -= (rounds - ceil_div(jobs.whole_count, sm_count)) * kWarpgroupQueries;
+  }
   const int64_t keys = ceil_div(problem.keys, variant.tile_keys) * (variant.tile_keys + kTileOverheadKeys);
-  return ceil_div(blocks, sm_count) * (keys + kBlockOverheadKeys) * (variant.block_queries + kBlockOverheadQueries);
+  return (keys + kBlockOverheadKeys) * queries;
 }
 
 // The cheapest of the variants that pad the head least.
-AttentionVariant choose(AttentionVariants variants, const AttentionProblem& problem, int sm_count) {
-  return *std::ranges::min_element(least_padded(variants, problem.head_size), {}, [&](const AttentionVariant& variant) {
-    return estimated_cost(variant, problem, sm_count);
-  });
+AttentionVariant choose(DType dtype, bool wgmma, const AttentionProblem& problem, int sm_count) {
+  return *std::ranges::min_element(
+      least_padded(variants_for(dtype, wgmma), problem.head_size), {},
+      [&](const AttentionVariant& variant) { return estimated_cost(variant, wgmma, problem, sm_count); });
 }
 
 class AttentionKernel final : public Kernel {
@@ -41,7 +49,7 @@ class AttentionKernel final : public Kernel {
     const DType dtype = spec.result.dtype;
     const bool plain = is_plain(problem_, spec);
     const bool wgmma = device.hopper && plain;
-    variant_ = choose(variants_for(dtype, wgmma), problem_, device.sm_count);
+    variant_ = choose(dtype, wgmma, problem_, device.sm_count);
     if (plain && !wgmma) {
       const AttentionVariants wider = plain_mma_attention(dtype);
       const auto found = std::ranges::find(wider, variant_.head_size, &AttentionVariant::head_size);

@@ -34,7 +34,7 @@ class Fp8Warpgroup : WarpgroupSeat<Fp8Tiling<T>> {
   __device__ __forceinline__ void run(uint32_t job_index) {
     const int last_tile = (arguments_.keys - 1) / kFp8TileSide;
     const int ragged_keys = arguments_.keys - last_tile * kFp8TileSide;
-    const AttentionJob job(arguments_, job_index, Tiling::kQueries);
+    const QueryBlock job(arguments_, job_index, Tiling::kRowGroups);
     const float2* all_units = arguments_.units + (job.batch * arguments_.heads + job.head) * (last_tile + 1);
     RunningSoftmax softmax;
     float2 units{1, 1};
@@ -52,7 +52,7 @@ class Fp8Warpgroup : WarpgroupSeat<Fp8Tiling<T>> {
       round_weights();
       correct_results(corrections, earlier_unit * inverse_of_unit(units.y));
       start_values();
-      finish_values();
+      this->finish_values(results_);
     };
     // Apart from the loop, in which the compiler would test every score.
     attend(last_tile, ragged_keys);
@@ -153,12 +153,6 @@ class Fp8Warpgroup : WarpgroupSeat<Fp8Tiling<T>> {
     commit_wgmma();
   }
 
-  __device__ __forceinline__ void finish_values() {
-    wait_for_wgmma<0>();
-    pin_registers(results_);
-    rings_.values.release();
-  }
-
   // Peaks soon stop rising, and most tiles have the same unit.
   __device__ __forceinline__ void correct_results(float2 corrections, float change_of_unit) {
     const float2 factors{corrections.x * change_of_unit, corrections.y * change_of_unit};
@@ -194,6 +188,7 @@ void launch_fp8_attention(const AttentionProblem& problem, void* scratch, const 
   WgmmaAttentionArguments arguments{};
   arguments.key = map_of(rounded.keys);
   arguments.value = map_of(rounded.values);
+  arguments.jobs = whole_jobs(problem.batch * problem.heads, problem.queries, Fp8Tiling<T>::kRowGroups);
   arguments.units = rounded.units;
   launch_warpgroups<Fp8Tiling<T>, Fp8Warpgroup<T>>(problem, arguments, device, stream);
 }

@@ -31,9 +31,10 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
   __device__ __forceinline__ void run(uint32_t job_index) {
     const int last_tile = (arguments_.keys - 1) / Tiling::kTileKeys;
     const int ragged_keys = arguments_.keys - last_tile * Tiling::kTileKeys;
-    const AttentionJob job(arguments_, job_index, Tiling::kQueries);
+    const QueryBlock job(arguments_, job_index, Tiling::kRowGroups);
     RunningSoftmax softmax;
     rings_.queries.wait_until_filled();
+    if (Tiling::kRowGroups > 2 && index_ >= job.groups) return sit_out(last_tile);
 #pragma unroll
     for (int i = 0; i < Tiling::kSliceSize / 2; ++i) results_[i] = 0;
     if constexpr (Tiling::kOverlapsTiles) {
@@ -46,6 +47,25 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
   }
 
  private:
+  // A short job leaves the last warpgroup only the barriers to keep.
+  __device__ __forceinline__ void sit_out(int last_tile) {
+    const auto pass_over = [](auto& ring) {
+      ring.wait_until_filled();
+      __syncwarp();
+      ring.release();
+    };
+    if constexpr (Tiling::kOverlapsTiles) pass_over(rings_.keys);
+#pragma unroll 1
+    for (int turns = last_tile + (Tiling::kOverlapsTiles ? 0 : 1); turns > 0; --turns) {
+      wait_for_turn();
+      end_turn();
+      pass_over(rings_.keys);
+      pass_over(rings_.values);
+    }
+    if constexpr (Tiling::kOverlapsTiles) pass_over(rings_.values);
+    pass_over(rings_.queries);
+  }
+
   // Each tile's softmax starts while the tensor cores weigh the values of the tile before.
   __device__ __forceinline__ void attend_overlapped(RunningSoftmax& softmax, int last_tile, int ragged_keys) {
     start_scores();
@@ -62,12 +82,12 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
       finish_scores<1>();
       const float2 corrections = softmax.absorb(scores_, arguments_.log2_scale);
       pin_registers(scores_);
-      finish_values();
+      this->finish_values(results_);
       correct_results(corrections);
       round_weights();
     }
     start_values();
-    finish_values();
+    this->finish_values(results_);
   }
 
   __device__ __forceinline__ void attend_tile_by_tile(RunningSoftmax& softmax, int last_tile, int ragged_keys) {
@@ -81,7 +101,7 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
       correct_results(softmax.absorb(scores_, arguments_.log2_scale));
       round_weights();
       start_values();
-      finish_values();
+      this->finish_values(results_);
     }
   }
 
@@ -153,12 +173,6 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
     commit_wgmma();
   }
 
-  __device__ __forceinline__ void finish_values() {
-    wait_for_wgmma<0>();
-    pin_registers(results_);
-    rings_.values.release();
-  }
-
   __device__ __forceinline__ void correct_results(float2 corrections) {
     // Peaks soon stop rising. Asking pays where the results far outnumber the scores.
     if constexpr (Tiling::kSliceSize > 4 * Tiling::kTileKeys) {
@@ -179,6 +193,7 @@ void launch_wgmma_attention(const AttentionProblem& problem, const DeviceInfo& d
   WgmmaAttentionArguments arguments{};
   arguments.key = head_map<typename Tiling::T>(problem, problem.key, problem.keys, Tiling::kTileKeys);
   arguments.value = head_map<typename Tiling::T>(problem, problem.value, problem.keys, Tiling::kTileKeys);
+  arguments.jobs = balanced_jobs(problem.batch * problem.heads, problem.queries, Tiling::kRowGroups, device.sm_count);
   launch_warpgroups<Tiling, AttentionWarpgroup<Tiling>>(problem, arguments, device, stream);
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/attention/jobs.h"
 #include "backends/cuda/attention/problem.h"
 #include "backends/cuda/hopper.cuh"
 #include "backends/cuda/launch.cuh"
@@ -13,7 +14,6 @@ namespace headrace::cuda {
 // A tile is cut along the head into panels, whose rows are as long as the widest swizzle.
 constexpr int kPanelRowBytes = 128;
 constexpr int kPanelSize = kPanelRowBytes / 2;
-constexpr int kWarpgroupQueries = 64;
 constexpr int kWarpQueries = 16;
 
 // kRowGroups x kSlices warpgroups compute. Each takes 64 queries and one of kSlices slices of the head.
@@ -77,20 +77,22 @@ CUtensorMap head_map(const AttentionProblem& problem, const HeadTensor& tensor, 
 struct WgmmaAttentionArguments {
   CUtensorMap query, key, value, result;  // Axes: size, token, head, batch.
   int heads, keys;
-  int query_blocks;  // Of one head.
-  int jobs;          // Over all heads and the batch.
+  AttentionJobs jobs;
   float log2_scale;
   const float2* units;  // In fp8, of each tile's keys and values.
 };
 
-// One block of queries of one head. A thread block takes every gridDim.x-th.
-struct AttentionJob {
-  int first_query, head, batch;
+// A job, in the coordinates of the tensors.
+struct QueryBlock {
+  int first_query, groups, head, batch;
 
-  __device__ __forceinline__ AttentionJob(const WgmmaAttentionArguments& arguments, uint32_t index, int block_queries)
-      : first_query(index % arguments.query_blocks * block_queries),
-        head(index / arguments.query_blocks % arguments.heads),
-        batch(index / arguments.query_blocks / arguments.heads) {}
+  __device__ __forceinline__ QueryBlock(const WgmmaAttentionArguments& arguments, uint32_t index, int whole_groups) {
+    const AttentionJob job = arguments.jobs.at(index, whole_groups);
+    first_query = job.first_group * kWarpgroupQueries;
+    groups = job.groups;
+    head = static_cast<uint32_t>(job.head) % arguments.heads;
+    batch = static_cast<uint32_t>(job.head) / arguments.heads;
+  }
 };
 
 // One thread's place in a ring of tiles that the loader fills and the computing warps release.
@@ -167,11 +169,11 @@ struct AttentionRings {
 template <class Tiling>
 __device__ __forceinline__ void load_attention_tiles(const WgmmaAttentionArguments& arguments,
                                                      AttentionRings<Tiling> rings) {
-  for (uint32_t index = blockIdx.x; index < arguments.jobs; index += gridDim.x) {
-    const AttentionJob job(arguments, index, Tiling::kQueries);
-    rings.queries.claim();
+  for (uint32_t index = blockIdx.x; index < arguments.jobs.count; index += gridDim.x) {
+    const QueryBlock job(arguments, index, Tiling::kRowGroups);
+    rings.queries.claim(job.groups * Tiling::kPanels * Tiling::kQueryPanelBytes);
 #pragma unroll 1
-    for (int panel = 0; panel < Tiling::kRowGroups * Tiling::kPanels; ++panel) {
+    for (int panel = 0; panel < job.groups * Tiling::kPanels; ++panel) {
       load_box(rings.queries.tile() + panel * Tiling::kQueryPanelBytes, arguments.query, rings.queries.filled(),
                {panel % Tiling::kPanels * kPanelSize, job.first_query + panel / Tiling::kPanels * kWarpgroupQueries,
                 job.head, job.batch});

@@ -35,9 +35,14 @@ class WarpgroupSeat {
            swizzled<kPanelRowBytes>(row * kPanelRowBytes + column_bytes);
   }
 
+  __device__ __forceinline__ void finish_values(float (&results)[Tiling::kSliceSize / 2]) {
+    wait_for_wgmma<0>();
+    pin_registers(results);
+    rings_.values.release();
+  }
+
   // Each warp's results leave through the place of its queries.
-  __device__ __forceinline__ void store_results(const AttentionJob& job,
-                                                const float (&results)[Tiling::kSliceSize / 2]) {
+  __device__ __forceinline__ void store_results(const QueryBlock& job, const float (&results)[Tiling::kSliceSize / 2]) {
     sync_named_barrier(kFirstOwnBarrier + index_, kWarpgroupThreads);
 #pragma unroll
     for (int step = 0; step < ceil_div(Tiling::kSliceSize, 16); ++step) {
@@ -89,24 +94,21 @@ __global__ void __launch_bounds__(Tiling::kThreads, 1)
     if constexpr (Tiling::kConsumers > 1) grow_registers_to<Tiling::kConsumerRegisters>();
     Warpgroup consumer(arguments, wgmma_attention_shared, warpgroup - 1);
 #pragma unroll 1
-    for (uint32_t job = blockIdx.x; job < arguments.jobs; job += gridDim.x) consumer.run(job);
+    for (uint32_t job = blockIdx.x; job < arguments.jobs.count; job += gridDim.x) consumer.run(job);
   }
 }
 
-// `arguments` comes with the keys and values.
+// `arguments` comes with the keys, the values and the jobs.
 template <class Tiling, class Warpgroup>
 void launch_warpgroups(const AttentionProblem& problem, WgmmaAttentionArguments arguments, const DeviceInfo& device,
                        cudaStream_t stream) {
   using T = typename Tiling::T;
-  const int64_t query_blocks = ceil_div(problem.queries, Tiling::kQueries);
   arguments.query = head_map<T>(problem, problem.query, problem.queries, kWarpgroupQueries);
   arguments.result = head_map<T>(problem, problem.result, problem.queries, kWarpQueries);
   arguments.heads = static_cast<int>(problem.heads);
   arguments.keys = static_cast<int>(problem.keys);
-  arguments.query_blocks = static_cast<int>(query_blocks);
-  arguments.jobs = static_cast<int>(query_blocks * problem.heads * problem.batch);
   arguments.log2_scale = problem.log2_scale;
-  launch_kernel(attend_with_wgmma<Tiling, Warpgroup>, dim3(std::min(arguments.jobs, device.sm_count)),
+  launch_kernel(attend_with_wgmma<Tiling, Warpgroup>, dim3(std::min(arguments.jobs.count, device.sm_count)),
                 dim3(Tiling::kThreads), Tiling::kSharedBytes, stream, arguments);
 }
 

@@ -40,21 +40,6 @@ struct Tensors {
   T* result;
 };
 
-template <bool kAligned, class T>
-__device__ __forceinline__ void load_run(const T* address, float (&to)[kLanes]) {
-  constexpr int kAtOnce = kAligned ? kVectorLanes<T> : 1;
-#pragma unroll
-  for (int i = 0; i < kLanes; i += kAtOnce) load_floats(address + i, reinterpret_cast<float(&)[kAtOnce]>(to[i]));
-}
-
-template <bool kAligned, class T>
-__device__ __forceinline__ void store_run(T* address, const float (&from)[kLanes]) {
-  constexpr int kAtOnce = kAligned ? kVectorLanes<T> : 1;
-#pragma unroll
-  for (int i = 0; i < kLanes; i += kAtOnce)
-    store_floats(address + i, reinterpret_cast<const float(&)[kAtOnce]>(from[i]));
-}
-
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kTeamBlockThreads, 3) rotary(Problem problem, int team_size, Tensors<T> tensors) {
   const Team team(team_size);

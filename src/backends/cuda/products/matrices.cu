@@ -9,8 +9,7 @@ bool suits_matrices(const Product& product) {
   constexpr int64_t kMaxExtent = std::numeric_limits<int32_t>::max() / 2;
   const auto parts = std::span(product.parts, product.part_count);
   return size_bytes(product.dtype) == 2 && !product.turned_weights && product.tiling.splits == 1 &&
-         product.taps() == 1 && product.height.is_pointwise() && product.width.is_pointwise() &&
-         product.rows == product.width.output && std::max(product.rows, product.channels) <= kMaxExtent &&
+         product.is_of_matrices() && std::max(product.rows, product.channels) <= kMaxExtent &&
          std::all_of(parts.begin(), parts.end(), [](const Part& part) { return part.columns <= kMaxExtent; });
 }
 

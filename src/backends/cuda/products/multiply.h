@@ -32,6 +32,9 @@ inline constexpr std::array kSm90Tiles{
     TileShape{.columns = 160, .alternates = true},
     TileShape{.columns = 256},
 };
+// This tile is too large for turns, but can do its epilogue during the first steps of the next one.
+inline constexpr TileShape kLateTile = kSm90Tiles.back();
+constexpr int kLateSteps = kLateTile.columns / kBandColumns;
 
 void launch_multiply_sm80(const Product& product, cudaStream_t stream);
 
@@ -46,6 +49,9 @@ void launch_multiply_scaled_sm90(const Product& product, const TileShape& shape,
                                  cudaStream_t stream);
 void launch_multiply_fp8_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count,
                               cudaStream_t stream);
+// And for 16-bit matrices with no addend and no partial sums, in kLateTile and at least kLateSteps.
+void launch_multiply_late_sm90(const Product& product, const TileShape& shape, bool paired, int sm_count,
+                               cudaStream_t stream);
 
 // Adds up the partial sums, in a fixed order, and applies the epilogue.
 void launch_finish(const Product& product, cudaStream_t stream);

@@ -16,14 +16,16 @@ namespace headrace::cuda::sm90 {
 
 constexpr int kWgmmaRows = 64;
 constexpr int kWgmmaDepthBytes = 32;
+constexpr int kCacheLineBytes = 128;
 
-enum class Form : uint8_t { kUsual, kTurned, kScaled, kFp8 };
+enum class Form : uint8_t { kUsual, kTurned, kScaled, kFp8, kLate };
 
 template <class T, int kColumns, bool kAlternates, Form kForm>
 struct Multiplier {
   static constexpr bool kTurned = kForm == Form::kTurned;
   static constexpr bool kFp8 = kForm == Form::kFp8;
   static constexpr bool kScales = kForm == Form::kScaled || kFp8;
+  static constexpr bool kIsLate = kForm == Form::kLate;
   using Element = std::conditional_t<kFp8, Fp8, T>;
   static constexpr int kStepDepth = kStepBytes / sizeof(Element);
   static constexpr int kRowsBytes = kTileRows * kStepBytes;
@@ -106,6 +108,21 @@ struct Multiplier {
     }
   }
 
+  // A model's weights are not in the cache when their turn comes, and this thread is a few steps ahead of the others.
+  __device__ __forceinline__ void prefetch_bias(const Tile& tile) const {
+    const Part& part = product.parts[tile.part];
+    if (part.bias == nullptr) return;
+    const bool gates = product.gates_in_tile();
+    const int columns = static_cast<int>(part.columns) / (gates ? 2 : 1);
+#pragma unroll 1
+    for (int offset = 0; offset < kColumns; offset += kCacheLineBytes / sizeof(T)) {
+      const bool is_gate = gates && offset >= kColumns / 2;
+      const int column = min(first_column(tile) + offset - (is_gate ? kColumns / 2 : 0), columns - 1);
+      const T* address = static_cast<const T*>(part.bias) + (is_gate ? columns : 0) + column;
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+    }
+  }
+
   __device__ __forceinline__ void produce() {
     const int channels = product.channels;
     const int steps_per_tap = (channels + kStepDepth - 1) / kStepDepth;
@@ -116,6 +133,8 @@ struct Multiplier {
         prefetch_tensor_map(operands.x);
         prefetch_tensor_map(operands.weights[tile.part]);
         wait_for_previous_kernel();
+      } else if constexpr (kIsLate) {
+        prefetch_bias(tile);
       }
       load_tile(tile, channels, steps_per_tap);
     }
@@ -132,8 +151,8 @@ struct Multiplier {
     }
   }
 
-  // Returns the barrier of the last stage, which wgmma is still reading.
-  __device__ __forceinline__ Barrier multiply_tile(Sums& sums, int steps, int group_row) {
+  // Returns the barrier of the last stage, which wgmma is still reading. `meanwhile` is called during each step.
+  __device__ __forceinline__ Barrier multiply_tile(Sums& sums, int steps, int group_row, auto meanwhile) {
     Barrier previous{};
     // A path around the loop would make the compiler move the sums while wgmma runs, and so wait after each one.
     int step = 0;
@@ -161,6 +180,7 @@ struct Multiplier {
       if (step > 0) release(previous);
       previous = ring.freed();
       ring.advance();
+      meanwhile(step);
     } while (++step < steps);
     return previous;
   }
@@ -170,9 +190,11 @@ struct Multiplier {
     const int group_row = kAlternates ? 0 : group * kGroupRows;
     const int warp_row = group_row + threadIdx.x / kWarpSize % kWarpgroupWarps * 16;
     int turn = 0;
+    LateResults<T, kColumns / kBandColumns> late(product);
+    Tile next = locate_tile(product, blockIdx.x);
 #pragma unroll 1
     for (unsigned index = blockIdx.x; index < tile_count(); index += gridDim.x, turn ^= 1) {
-      const Tile tile = locate_tile(product, index);
+      const Tile tile = kIsLate ? next : locate_tile(product, index);
       if (kAlternates && turn != group) {
         ring.skip(tile.end_step - tile.first_step);
         continue;
@@ -181,23 +203,34 @@ struct Multiplier {
       wait_for_previous_kernel();
       if constexpr (kScales) {
         sums.template start_scaled<kFp8>();
+      } else if constexpr (kIsLate) {
+        sums.start_late();
       } else {
         sums.start();
       }
       pin(sums);
       // Barrier 1 + g opens when it is group g's turn at the tensor cores.
       if (kAlternates && index != blockIdx.x) sync_named_barrier(1 + group, kTurnThreads);
-      const Barrier last = multiply_tile(sums, tile.end_step - tile.first_step, group_row);
+      const Barrier last = multiply_tile(sums, tile.end_step - tile.first_step, group_row, [&](int step) {
+        if constexpr (kIsLate) {
+          if (index != blockIdx.x && step < kLateSteps) late.store_piece(step);
+        }
+      });
       if (kAlternates && index + gridDim.x < tile_count()) arrive_at_named_barrier(2 - group, kTurnThreads);
+      // Its divisions take as long as the last step.
+      if (kIsLate && index + gridDim.x < tile_count()) next = locate_tile(product, index + gridDim.x);
       wait_for_wgmma<0>();
       pin(sums);
       release(last);
       if constexpr (kScales) {
         sums.template store_scaled<kFp8>();
+      } else if constexpr (kIsLate) {
+        sums.hand_over(late);
       } else {
         sums.store();
       }
     }
+    if constexpr (kIsLate) late.store_all();
   }
 
   __device__ __forceinline__ static void pin(Sums& sums) {
@@ -229,7 +262,7 @@ template <class T, Form kForm, size_t kIndex = 0>
 void launch(const Product& product, const TileShape& shape, bool paired, int sm_count, cudaStream_t stream) {
   constexpr TileShape kShape = kSm90Tiles[kIndex];
   using Block = Multiplier<T, kShape.columns, kShape.alternates, kForm>;
-  if constexpr (!Block::kScales || kShape.can_scale()) {
+  if constexpr (Block::kIsLate ? kShape == kLateTile : !Block::kScales || kShape.can_scale()) {
     if (shape == kShape) {
       const int cluster = paired ? 2 : 1;
       const int blocks = std::min(product.tiling.tiles() * product.tiling.splits, sm_count / cluster * cluster);

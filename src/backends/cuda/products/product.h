@@ -71,6 +71,7 @@ struct Product {
   bool allow_tf32 = false;
   bool is_fp8 = false;  // x and the weights are float8_e4m3, each row in a unit of its own.
   bool has_scale = false;
+  bool has_addend = false;  // A shift or a residual.
   // Bias, shift, residual and result are aligned vectors, and every part has a multiple of kThreadColumns.
   bool has_vectors = false;
   bool turned_weights = false;  // Only in a 16-bit product of two matrices.
@@ -106,6 +107,9 @@ struct Product {
   // Then the first half of a warp's columns are values, and the second half their gates.
   constexpr bool gates_in_tile() const { return gated && partial_columns == 0; }
   constexpr int64_t taps() const { return frame_taps * height.taps * width.taps; }
+  constexpr bool is_of_matrices() const {
+    return taps() == 1 && height.is_pointwise() && width.is_pointwise() && rows == width.output;
+  }
   constexpr int64_t depth() const { return taps() * channels; }
   constexpr int64_t result_columns(const Part& part) const { return gated ? part.columns / 2 : part.columns; }
 

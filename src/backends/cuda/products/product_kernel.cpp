@@ -115,8 +115,9 @@ void ProductKernel::launch(const Launch& launch) const {
     }
   }
   if (schedule_.is_sm90()) {
-    const auto multiply =
-        product.has_scale && !schedule_.has_partials ? launch_multiply_scaled_sm90 : launch_multiply_sm90;
+    const auto multiply = schedule_.is_late                              ? launch_multiply_late_sm90
+                          : product.has_scale && !schedule_.has_partials ? launch_multiply_scaled_sm90
+                                                                         : launch_multiply_sm90;
     multiply(product, schedule_.shape, schedule_.paired, sm_count_, stream);
   } else if (takes_patches_) {
     launch_multiply_patches(product, stream);

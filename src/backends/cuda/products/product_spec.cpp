@@ -63,6 +63,7 @@ Product describe(const ProductSpec& spec) {
   Product product{
       .dtype = spec.x.dtype, .activation = spec.activation, .gated = spec.gated, .allow_tf32 = spec.allow_tf32};
   product.has_scale = spec.scale.has_value();
+  product.has_addend = spec.shift || spec.residual;
   product.height = window_axis(spec, 0);
   product.width = window_axis(spec, 1);
   product.images = spec.result.shape[0];

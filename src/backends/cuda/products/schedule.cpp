@@ -33,39 +33,49 @@ double sm80_ns(const Product& product, const Tiling& tiling, int sm_count) {
 }
 
 // The slower of one SM's multiplications and all SMs' loads from L2, and then the epilogues that nothing hides.
-double sm90_ns(const TileShape& shape, const Tiling& tiling, int sm_count) {
+double sm90_ns(const TileShape& shape, const Tiling& tiling, bool is_late, int sm_count) {
   constexpr double kMultiplyColumnNs = 2.36;  // In one step.
   constexpr double kLoadRowNs = 1.8;          // Of either operand in one step, when every SM loads.
   constexpr double kStoreColumnNs = 11.2;
   constexpr double kLoneWarpgroupFactor = 1.63;
+  constexpr double kLateFactor = 0.25;
   const int64_t blocks = int64_t{tiling.tiles()} * tiling.splits;
   const auto waves = static_cast<double>(ceil_div(blocks, sm_count));
   const auto steps = static_cast<double>(ceil_div(tiling.steps, tiling.splits));
   const double multiplies = waves * shape.columns * kMultiplyColumnNs;
   const double loads = static_cast<double>(blocks) / sm_count * (kTileRows + shape.columns) * kLoadRowNs;
-  const double epilogues = shape.alternates ? kLoneWarpgroupFactor : waves;
+  const double epilogues = shape.alternates ? kLoneWarpgroupFactor : 1 + (waves - 1) * (is_late ? kLateFactor : 1);
   return steps * std::max(multiplies, loads) + epilogues * shape.columns * kStoreColumnNs;
 }
 
+// Shallow tiles gain nothing over narrower ones in turns.
+bool can_be_late(const Product& product, const TileShape& shape, const Tiling& tiling, int sm_count) {
+  const bool is_bare_gate = product.gated && product.activation == Activation::kNone;
+  return shape == kLateTile && tiling.steps >= 2 * kLateSteps && tiling.tiles() > sm_count &&
+         size_bytes(product.dtype) == 2 && product.is_of_matrices() && !product.turned_weights &&
+         !product.scales_sums() && !product.has_addend && !is_bare_gate;
+}
+
 // Sharing the weights' loads saves a tenth or more in deep convolutions, and where two row tiles stream a large weight.
-// A transformer's long, deep products gain up to a sixth too. Elsewhere it costs up to a microsecond, and the widest
-// tile is not bound by its loads, except a little in fp8.
+// A transformer's long, deep products gain up to a sixth too. The widest tile is not bound by its loads, except a
+// little in fp8, but in those products it saves power. Elsewhere pairing costs up to a microsecond.
 bool pairing_pays(const Product& product, const TileShape& shape, const Tiling& tiling, int sm_count) {
   constexpr int kDeepSteps = 64;
   constexpr int64_t kLongDepth = 3072, kManyWaves = 3;
   const int64_t columns = int64_t{tiling.column_tiles} * tiling.splits;
   const int64_t waves = ceil_div(tiling.row_tiles * columns, sm_count);
   const bool adds_wave = ceil_div(round_up(tiling.row_tiles, 2) * columns, sm_count / 2 * int64_t{2}) > waves;
-  if (tiling.row_tiles == 1 || adds_wave || (shape == kSm90Tiles.back() && !product.is_fp8)) return false;
+  if (tiling.row_tiles == 1 || adds_wave) return false;
   if (product.taps() == 1 && product.depth() >= kLongDepth && waves >= kManyWaves) return true;
+  if (shape == kSm90Tiles.back() && !product.is_fp8) return false;
   return (product.taps() > 1 && tiling.steps >= kDeepSteps) || (tiling.row_tiles == 2 && waves > 1);
 }
 
 }  // namespace
 
 std::string Schedule::sm90_name() const {
-  return fmt::format("wgmma_{}x{}{}{}", kTileRows, shape.columns, shape.alternates ? "_turns" : "",
-                     paired ? "_paired" : "");
+  return fmt::format("wgmma_{}x{}{}{}{}", kTileRows, shape.columns, shape.alternates ? "_turns" : "",
+                     is_late ? "_late" : "", paired ? "_paired" : "");
 }
 
 int most_splits(const Tiling& tiling, int64_t slices, int sm_count) {
@@ -97,11 +107,13 @@ Schedule choose_schedule(const Product& product, bool on_sm90, bool needs_partia
       const bool has_partials = needs_partials || tiling.splits > 1;
       if (product.gated && !has_partials && !shape.can_gate()) continue;
       if (has_partials ? product.is_fp8 : on_sm90 && product.scales_sums() && !shape.can_scale()) continue;
-      const double estimate_ns = (on_sm90 ? sm90_ns(shape, tiling, sm_count) : sm80_ns(product, tiling, sm_count)) +
-                                 (has_partials ? finish_ns(product, tiling.splits) : 0);
+      const bool is_late = !has_partials && can_be_late(product, shape, tiling, sm_count);
+      const double estimate_ns =
+          (on_sm90 ? sm90_ns(shape, tiling, is_late, sm_count) : sm80_ns(product, tiling, sm_count)) +
+          (has_partials ? finish_ns(product, tiling.splits) : 0);
       if (estimate_ns >= best.estimate_ns) continue;
-      best = {shape, tiling.splits, on_sm90 && pairing_pays(product, shape, tiling, sm_count), has_partials,
-              estimate_ns};
+      best = {shape,        tiling.splits, on_sm90 && pairing_pays(product, shape, tiling, sm_count),
+              has_partials, estimate_ns,   is_late};
     }
   }
   return best;

@@ -14,6 +14,7 @@ struct Schedule {
   bool paired = false;
   bool has_partials = false;
   double estimate_ns = 0;
+  bool is_late = false;  // In its epilogues.
 
   bool is_sm90() const { return shape != kSm80Tile; }
   std::string sm90_name() const;

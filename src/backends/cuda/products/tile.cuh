@@ -2,8 +2,9 @@
 // multiplications.
 #pragma once
 
-#include "backends/cuda/elements.cuh"
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/products/activations.cuh"
+#include "backends/cuda/products/late_results.cuh"
 #include "backends/cuda/products/product.h"
 
 namespace headrace::cuda {
@@ -39,33 +40,6 @@ __device__ __forceinline__ Tile locate_tile(const Product& product, unsigned ind
   return tile;
 }
 
-// x * sigmoid(x * polynomial(x^2)), which is SiLU and the tanh GELU exactly, and GELU to within 4e-6 by a minimax fit.
-// One form for the three keeps the unrolled epilogue short, and it has a third of the instructions of erff.
-struct SigmoidActivation {
-  float c0 = 1, c1 = 0, c2 = 0, c3 = 0, c4 = 0;
-
-  __device__ __forceinline__ static SigmoidActivation of(Activation activation) {
-    if (activation == Activation::kGeluTanh) return {1.5957691216F, 0.0713548163F};
-    if (activation == Activation::kGelu)
-      return {1.59570405F, 7.28786465e-2F, -2.28672234e-4F, -6.38651472e-5F, 2.34669515e-6F};
-    return {};
-  }
-
-  __device__ __forceinline__ float operator()(float x) const {
-    // Both GELUs have saturated long before, and an infinite square would turn a zero coefficient into NaN.
-    const float square = fminf(x * x, 100.0F);
-    return x * sigmoid(x * (c0 + square * (c1 + square * (c2 + square * (c3 + square * c4)))));
-  }
-};
-
-// The tanh GELU in half the instructions. The hardware's tanh is good to 2^-11, a quarter of bfloat16's rounding.
-__device__ __forceinline__ float quick_gelu_tanh(float x) {
-  float tangent;
-  asm("tanh.approx.f32 %0, %1;" : "=f"(tangent) : "f"(x * fmaf(x * x, 0.0356774081F, 0.7978845608F)));
-  const float half = 0.5F * x;
-  return fmaf(half, tangent, half);
-}
-
 // One thread's share of a warp's sums: kBlocks blocks of 16 rows, kBlockStride rows apart, by kColumns.
 //
 // The tensor cores give a thread two columns out of every eight. The kernels load each band of 32 weight rows so that
@@ -74,6 +48,9 @@ __device__ __forceinline__ float quick_gelu_tanh(float x) {
 // threads trade their sums instead.
 template <class T, int kBlocks, int kBlockStride, int kColumns, class Index, bool kTurned>
 class TileSums {
+  static constexpr int kRows = 2 * kBlocks;
+  static constexpr int kBands = kColumns / kBandColumns;
+
  public:
   float values[kBlocks][kColumns / 2];
 
@@ -128,6 +105,27 @@ class TileSums {
     }
   }
 
+  // In place of start() and store(), for a product of two matrices with no addend and no partial sums.
+  __device__ __forceinline__ void start_late() {
+    if (part_.bias) {
+      start_from_bias();
+    } else {
+      clear();
+    }
+  }
+
+  __device__ __forceinline__ void hand_over(LateResults<T, kBands>& late) {
+    late.begin(
+        static_cast<T*>(product_.result) + part_.result_offset + first_row_ * product_.result_strides.x + first_column_,
+        static_cast<int>(end_row_ - first_row_), static_cast<int>(end_column_ - first_column_));
+    for_each_vector<kBands>([&](int row, int band) {
+      float sums[kThreadColumns];
+#pragma unroll
+      for (int i = 0; i < kThreadColumns; ++i) sums[i] = at(row, band, i);
+      late.at(row, band) = Vector<T>::pack(sums);
+    });
+  }
+
   // In place of start() and store(), for a product that scales its sums. Such a product is of two matrices.
   template <bool kFp8>
   __device__ __forceinline__ void start_scaled() {
@@ -156,9 +154,6 @@ class TileSums {
   }
 
  private:
-  static constexpr int kRows = 2 * kBlocks;
-  static constexpr int kBands = kColumns / kBandColumns;
-
   __device__ __forceinline__ float& at(int row, int band, int column) {
     return values[row / 2][16 * band + 4 * (column / 2) + 2 * (row % 2) + column % 2];
   }
@@ -193,15 +188,6 @@ class TileSums {
         words[low] = upper ? traded : words[low];
         words[low + distance] = upper ? words[low + distance] : traded;
       }
-    }
-  }
-
-  template <class Element>
-  __device__ __forceinline__ static void load_columns(const Element* address, float (&to)[kThreadColumns]) {
-    using Lanes = float[kVectorLanes<Element>];
-#pragma unroll
-    for (int i = 0; i < kThreadColumns; i += kVectorLanes<Element>) {
-      load_floats(address + i, reinterpret_cast<Lanes&>(to[i]));
     }
   }
 
@@ -240,7 +226,7 @@ class TileSums {
         trade(vector.words);
         vector.unpack(addend);
       } else {
-        load_columns(rows[row] + column_to_load(band), addend);
+        load_run(rows[row] + column_to_load(band), addend);
       }
 #pragma unroll
       for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) += addend[i];
@@ -249,20 +235,13 @@ class TileSums {
 
   template <int kFirstBand>
   __device__ __forceinline__ void activate_from() {
-    const auto apply = [&](auto function) {
+    with_activation<T, (kFirstBand > 0)>(product_.activation, [&](auto function) {
       for_each_vector<kBands - kFirstBand>([&](int row, int band) {
 #pragma unroll
         for (int i = 0; i < kThreadColumns; ++i)
           at(row, kFirstBand + band, i) = function(at(row, kFirstBand + band, i));
       });
-    };
-    if (product_.activation == Activation::kRelu) {
-      apply([](float x) { return relu(x); });
-    } else if (kFirstBand == 0 && std::is_same_v<T, __nv_bfloat16> && product_.activation == Activation::kGeluTanh) {
-      apply([](float x) { return quick_gelu_tanh(x); });
-    } else if (product_.activation != Activation::kNone) {
-      apply(SigmoidActivation::of(product_.activation));
-    }
+    });
   }
 
   __device__ __forceinline__ void gate() {
@@ -293,7 +272,7 @@ class TileSums {
 #pragma unroll
     for (int band = 0; band < kBandCount; ++band) {
       float columns[kThreadColumns];
-      load_columns(numbers + place(band), columns);
+      load_run(numbers + place(band), columns);
 #pragma unroll
       for (int i = 0; i < kRows * kThreadColumns; ++i) {
         combine(at(i / kThreadColumns, band, i % kThreadColumns), i / kThreadColumns, columns[i % kThreadColumns]);
@@ -311,7 +290,7 @@ class TileSums {
     if (product_.residual) {
       for_each_vector<kBandCount>([&](int row, int band) {
         float addend[kThreadColumns];
-        load_columns(matrix_row(product_.residual, product_.residual_strides, row) + column_to_load(band), addend);
+        load_run(matrix_row(product_.residual, product_.residual_strides, row) + column_to_load(band), addend);
 #pragma unroll
         for (int i = 0; i < kThreadColumns; ++i) at(row, band, i) += addend[i];
       });

@@ -9,6 +9,7 @@ import torch
 import headrace
 from headrace.bench.training import experiments, rows, scripts
 from headrace.bench.training.workloads import FineTuning, GradientReference
+from headrace.bench.workers import Worker
 from headrace.bench.workloads import SD15, Denoise
 from tiny_workloads import TINY_TEXT, TINY_UNET, TINY_VAE
 
@@ -50,3 +51,12 @@ def test_one_wrong_or_missing_gradient_is_not_timed(spoil):
     assert reference.check(gradients) == 0
     with pytest.raises(headrace.Error, match=r"conv_in\.weight"):
         reference.check(gradients | {"conv_in.weight": spoil(gradients["conv_in.weight"])})
+
+
+@pytest.mark.skipif(scripts.CHECKOUT not in os.environ, reason=f"needs {scripts.CHECKOUT}")
+def test_script_runs_in_a_process_as_the_benchmark_starts_it(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_CPU", "True")
+    checkpoint = TINY_ARGUMENTS["train-script"][0]
+    with Worker() as worker:
+        measured = worker.submit(scripts.script_steps, checkpoint, (2,), 1, False, torch.device("cpu")).result()
+    assert measured["difference_2"] < 1e-4

@@ -12,6 +12,7 @@ from headrace import Error
 from headrace.cli import models
 
 av = pytest.importorskip("av")
+pytest.importorskip("ftfy")
 
 
 @pytest.fixture(scope="module")

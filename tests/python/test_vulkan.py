@@ -307,6 +307,7 @@ def test_a_model_on_a_foreign_gpu_selects_vulkan_and_is_held_there_once(monkeypa
     expected = plain(x)
     monkeypatch.setattr(devices, "is_foreign", lambda device: device.type == "cuda")
     monkeypatch.setattr(adapters, "AMD", 0x10DE)
+    gc.collect()  # Of earlier tests' models, which `check` would otherwise free in between.
     without_model = torch.cuda.memory_allocated()
     model = headrace.accelerate(copy.deepcopy(plain))
     assert_close([model(x), model(x)], [expected, expected])

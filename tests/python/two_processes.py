@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -89,4 +90,6 @@ if __name__ == "__main__":
     results = {"ddp": compare(with_ddp)} | {f"zero{stage}": compare(with_deepspeed, stage) for stage in range(3)}
     if torch.distributed.get_rank() == 0:
         Path(sys.argv[1]).write_text(json.dumps(results))
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    # A thread of gloo's may still be dropping its last tensor, and that aborts a Python that is shutting down.
+    os._exit(0)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
 import statistics
 import sys
@@ -132,6 +133,8 @@ def script_steps(
 ) -> Measurements:
     """A step of train_text_to_image.py at each batch size, data loading included."""
     os.environ["HEADRACE_FORCE_SM80"] = str(int(forces_sm80))
+    # A spawned process would spawn the script's loaders too, and they cannot be pickled.
+    multiprocessing.set_start_method("fork", force=True)
     measured: Measurements = {}
     with TemporaryDirectory() as name:
         folder, total = Path(name), _WARM_UP_STEPS + steps + 1

@@ -74,17 +74,19 @@ def check(target: Any, /, *args: Any, **kwargs: Any) -> Comparison:
     of the tensor arguments. Generators and running statistics are left as they were, and so is a target that was not
     accelerated.
     """
-    method = getattr(target, "__name__", "") if hasattr(target, "__self__") else "__call__"
-    target = getattr(target, "__self__", target)
+    function, target = target, getattr(target, "__self__", target)
     if reason := api.obstacle_for(target):
         raise Error(reason)
     places = [home_device(model) for model in hosts.models_of(target).values()]
     places += [leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     device = next((place for place in places if place.type != "cpu"), torch.device("cpu"))
 
+    # Looked up for each call, since accelerating replaces it.
+    entry = next((name for name in hosts.entry_points(target) if getattr(target, name) == function), "")
+
     def own_call() -> Callable[[], Any]:
         own_args, own_kwargs = tree_map(lambda it: it.clone() if isinstance(it, torch.Tensor) else it, (args, kwargs))
-        return lambda: getattr(target, method)(*own_args, **own_kwargs)
+        return lambda: getattr(target, entry, function)(*own_args, **own_kwargs)
 
     def run(accelerated: bool) -> tuple[Any, float, int]:
         with _random_state_kept((args, kwargs), device), _running_statistics_kept(target), torch.no_grad():

@@ -272,3 +272,15 @@ def test_check_takes_a_method():
 def test_check_compares_numbers():
     gains = iter([1, 1, 3, 3])
     assert headrace.check(Lambda(lambda _, x: x.sum().item() * next(gains)), torch.ones(3)).difference == 2
+
+
+def test_check_finds_a_method_that_has_another_name():
+    class Renamed(nn.Linear):
+        def twice(self, x):
+            return self(self(x))
+
+        twice.__name__ = "wrapper"
+
+    model = headrace.accelerate(Renamed(4, 4))
+    assert headrace.check(model.twice, torch.ones(4)).difference < 1e-4
+    assert headrace.report(model).calls == 4

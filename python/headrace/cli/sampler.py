@@ -60,7 +60,10 @@ class Sampler:
     def accelerate(self, target: Any, memory_budget: int | None = None) -> Any:
         """It is `accelerate` that moves the weights, so those that do not fit the GPU can wait on the host."""
         device = None if self.engine.type == "cpu" else self.engine
-        return headrace.accelerate(target, device=device, memory_budget=memory_budget)
+        try:
+            return headrace.accelerate(target, device=device, memory_budget=memory_budget)
+        except torch.OutOfMemoryError as error:
+            raise Error(f"cannot load {self.model.name}: {models.summary(error)}") from error
 
     def sample(self, what: str, label: str, **settings: Any) -> torch.Tensor:
         """Returns the first result, in [0, 1]. Settings that are None are left to the pipeline."""

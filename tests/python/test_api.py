@@ -242,7 +242,15 @@ def test_call_too_large_for_the_machine_is_an_error_and_the_next_works(device):
 
 @pytest.mark.parametrize(
     ("text", "count"),
-    [("6GiB", 6 << 30), ("6 GB", 6 * 10**9), ("6g", 6 << 30), (" .5mib", 1 << 19), ("12", 12), (np.int64(7), 7)],
+    [
+        ("6GiB", 6 << 30),
+        ("6 GB", 6 * 10**9),
+        ("6g", 6 << 30),
+        (" .5mib", 1 << 19),
+        ("12", 12),
+        (7, 7),
+        (np.int64(7), 7),
+    ],
 )
 def test_amounts_of_memory(text, count):
     assert parse_bytes(text) == count

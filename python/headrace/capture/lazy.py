@@ -14,8 +14,8 @@ import torch
 
 from headrace import _core
 from headrace.capture import strides as layouts
+from headrace.capture.strides import Dims
 
-Dims = tuple[int, ...]
 TensorSpec = tuple[Dims, Dims, torch.dtype]
 """Shape, strides and dtype."""
 

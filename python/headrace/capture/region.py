@@ -8,10 +8,11 @@ import torch
 
 from headrace import _core
 from headrace.capture import functions
-from headrace.capture.lazy import ENGINE_DTYPES, Dims, Lazy, Recipe, UnsupportedError, engine_dtype, require
+from headrace.capture.lazy import ENGINE_DTYPES, Lazy, Recipe, UnsupportedError, engine_dtype, require
 from headrace.capture.placeholder import Placeholder, Proxy, become_real, make_placeholder, real_tensor
 from headrace.capture.rebinding import Rebindings
 from headrace.capture.recorder import ORDINARY_TYPES, Recorder
+from headrace.capture.strides import Dims
 from headrace.capture.tape import NativeStep, TrainingStep, ViewStep
 from headrace.gradients import leases
 from headrace.gradients.program import Wish

@@ -13,12 +13,13 @@ from torch.utils._device import DeviceContext
 from headrace import _core, waiting
 from headrace.capture import autograd, functions, rebinding
 from headrace.capture.blocks import Blocks
-from headrace.capture.lazy import Dims, Lazy, Note, UnsupportedError, engine_dtype, require
+from headrace.capture.lazy import Lazy, Note, UnsupportedError, engine_dtype, require
 from headrace.capture.placeholder import Placeholder, Proxy, real_tensor, without_proxies
 from headrace.capture.recorder import Recorder
 from headrace.capture.region import Region
 from headrace.capture.rules import RULES, SECOND_RULES
 from headrace.capture.streams import Streams
+from headrace.capture.strides import Dims
 from headrace.capture.tape import DropoutStep
 from headrace.capture.templates import tensors_in
 from headrace.programs import Programs

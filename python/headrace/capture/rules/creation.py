@@ -9,8 +9,9 @@ import torch
 from headrace import devices
 from headrace._core import Opcode
 from headrace.capture import fingerprint
-from headrace.capture.lazy import FLOAT8, Cast, Dims, Fill, Lazy, UnsupportedError, engine_dtype, require
+from headrace.capture.lazy import FLOAT8, Cast, Fill, Lazy, UnsupportedError, engine_dtype, require
 from headrace.capture.rules.table import CHANNELS_LAST, Trace, integer, integers, lowers, register
+from headrace.capture.strides import Dims
 
 # Each number of a longer list would cost a kernel.
 _MAX_LISTED_NUMBERS = 16

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from headrace.capture.lazy import FLOAT8, Dims, Lazy, require
+from headrace.capture.lazy import FLOAT8, Lazy, require
 from headrace.capture.rules.table import Trace, image_order, integer, integers, lowers
+from headrace.capture.strides import Dims
 
 
 def _resolved(sizes: Dims, count: int) -> Dims:

@@ -13,7 +13,8 @@ import torch
 
 from headrace import _core
 from headrace.capture import fingerprint, strides
-from headrace.capture.lazy import Dims, Lazy, Note, require
+from headrace.capture.lazy import Lazy, Note, require
+from headrace.capture.strides import Dims
 
 COMPUTE_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 CHANNELS_LAST = strides.channels_last(4)

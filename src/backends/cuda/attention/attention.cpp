@@ -5,6 +5,7 @@
 
 #include "backends/cuda/attention/describe.h"
 #include "backends/cuda/attention/fp8_attention.h"
+#include "backends/cuda/attention/halved_attention.h"
 #include "backends/cuda/attention/jobs.h"
 #include "backends/cuda/kernel_factories.h"
 
@@ -79,6 +80,7 @@ class AttentionKernel final : public Kernel {
 
 std::unique_ptr<Kernel> prepare(const Attention& op, const KernelSpec& spec, const DeviceInfo& device) {
   if (auto fp8 = try_fp8_attention(op, spec, device)) return fp8;
+  if (auto halved = try_halved_attention(op, spec, device)) return halved;
   return std::make_unique<AttentionKernel>(op, spec, device);
 }
 

@@ -50,12 +50,16 @@ void bind_operands(AttentionProblem& problem, const Launch& launch) {
   if (launch.operands.size() > Attention::kMask) problem.mask.data = launch.operands[Attention::kMask];
 }
 
-bool is_plain(const AttentionProblem& problem, const KernelSpec& spec) {
+bool is_plain_in_any_type(const AttentionProblem& problem, const KernelSpec& spec) {
   // Half the range leaves room to round up to whole tiles.
   constexpr int64_t kMaxCount = std::numeric_limits<int32_t>::max() / 2;
-  return spec.result.dtype != DType::kFloat32 && mask_of(spec) == nullptr && problem.query.vector_rows &&
-         problem.key.vector_rows && problem.value.vector_rows && problem.result.vector_rows && !problem.causal &&
-         problem.log2_scale > 0 && problem.batch * problem.heads * std::max(problem.queries, problem.keys) < kMaxCount;
+  return mask_of(spec) == nullptr && problem.query.vector_rows && problem.key.vector_rows &&
+         problem.value.vector_rows && problem.result.vector_rows && !problem.causal && problem.log2_scale > 0 &&
+         problem.batch * problem.heads * std::max(problem.queries, problem.keys) < kMaxCount;
+}
+
+bool is_plain(const AttentionProblem& problem, const KernelSpec& spec) {
+  return spec.result.dtype != DType::kFloat32 && is_plain_in_any_type(problem, spec);
 }
 
 }  // namespace headrace::cuda

@@ -15,7 +15,9 @@ AttentionProblem describe_attention(const Attention& op, const KernelSpec& spec,
 // Sets the addresses of the query, the key, the value and the mask.
 void bind_operands(AttentionProblem& problem, const Launch& launch);
 
-// 16 bits, vector rows, a positive scale, and neither a mask nor causality: what the fastest kernels take.
+// Vector rows, a positive scale, and neither a mask nor causality: what the fastest kernels take.
+bool is_plain_in_any_type(const AttentionProblem& problem, const KernelSpec& spec);
+// That, in 16 bits.
 bool is_plain(const AttentionProblem& problem, const KernelSpec& spec);
 
 // Those of a list in order of head size that pad this head least.

@@ -23,6 +23,12 @@ std::string unit_name(const Product& product, const Schedule& schedule) {
   return schedule.sm90_name();
 }
 
+auto sm90_launcher(const Product& product, const Schedule& schedule) {
+  if (schedule.is_late) return &launch_multiply_late_sm90;
+  if (product.has_scale && !schedule.has_partials) return &launch_multiply_scaled_sm90;
+  return &launch_multiply_sm90;
+}
+
 }  // namespace
 
 ProductKernel::ProductKernel(ProductSpec spec, const DeviceInfo& device)
@@ -115,10 +121,7 @@ void ProductKernel::launch(const Launch& launch) const {
     }
   }
   if (schedule_.is_sm90()) {
-    const auto multiply = schedule_.is_late                              ? launch_multiply_late_sm90
-                          : product.has_scale && !schedule_.has_partials ? launch_multiply_scaled_sm90
-                                                                         : launch_multiply_sm90;
-    multiply(product, schedule_.shape, schedule_.paired, sm_count_, stream);
+    sm90_launcher(product, schedule_)(product, schedule_.shape, schedule_.paired, sm_count_, stream);
   } else if (takes_patches_) {
     launch_multiply_patches(product, stream);
   } else if (takes_matrices_) {

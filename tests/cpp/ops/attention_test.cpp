@@ -118,6 +118,23 @@ TEST_P(AttentionTest, ScoresThatWouldOverflowAnExponential) {
   check(Attention{.scale = 2}, {whole({1, 40, 1, 64}), whole({1, 300, 1, 64}), normal({1, 300, 1, 64}), kAbsent});
 }
 
+// A kernel may keep an old peak for as long as the weights stay in range.
+TEST_P(AttentionTest, ScoresThatDriftOrLieFarBelowZero) {
+  constexpr int64_t kKeys = 900;
+  for (const int64_t size : {40, 64, 128}) {
+    for (const auto [first, step] : {std::array{0, 1}, {0, -1}, {-200, 1}, {100, -16}}) {
+      // The first channel adds this much to the scores of two queries in three, and nothing to the others'.
+      Operands all = operands({1, 1, 35, kKeys, size});
+      for (int64_t i = 0; i < 35; ++i) all[Attention::kQuery]->tensor.values[i * size] = i % 3 == 0 ? 0 : 8;
+      for (int64_t i = 0; i < kKeys; ++i) {
+        const int64_t stretch = i / 64;
+        all[Attention::kKey]->tensor.values[i * size] = static_cast<double>(first + step * stretch);
+      }
+      check_kernel(Attention{.scale = 0.125F}, all, std::max(usual_tolerance(dtype()), 5e-5));
+    }
+  }
+}
+
 TEST_P(AttentionTest, ZeroAndNegativeScales) {
   for (const float scale : {0.0F, -0.125F}) check(Attention{.scale = scale}, operands({1, 2, 30, 77, 64}));
 }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "backends/cuda/attention/jobs.h"
 #include "choosing_for.h"
 #include "support/op_test.h"
 
@@ -135,6 +136,12 @@ TEST_P(Fp8Test, AttentionOverSeveralJobs) {
   EXPECT_LT(relative_l2_error(run.outputs[0], expected_result(attention(128), operands)), kRoundedTolerance);
 }
 
+TEST_P(Fp8Test, AttentionInShortJobs) {
+  const cuda::AttentionJobs jobs = cuda::balanced_jobs(4, 322, 3, 5);
+  EXPECT_LT(jobs.whole_count, jobs.count);
+  EXPECT_THAT(check_on(5, attention(128), heads({2, 322, 2, 128}, 600), kRoundedTolerance), HasSubstr("attention_fp8"));
+}
+
 TEST_P(Fp8Test, AttentionToKeysWithALargeMeanAndTilesOfOtherUnits) {
   Operands operands = heads({1, 64, 1, 128}, 640);
   const auto change = [&](size_t operand, auto function) {
@@ -146,6 +153,38 @@ TEST_P(Fp8Test, AttentionToKeysWithALargeMeanAndTilesOfOtherUnits) {
          [](double x, int token, int channel) { return std::ldexp(x, -(token / 128 % 2)) + channel % 5 * 10; });
   change(Attention::kValue, [](double x, int token, int) { return std::ldexp(x, token / 128 % 3 + 9); });
   EXPECT_THAT(check(attention(128), operands, kRoundedTolerance), HasSubstr("attention_fp8"));
+}
+
+// Roundings of both signs cancel in such a sum, which leaves what the tensor cores drop.
+TEST_P(Fp8Test, AttentionOverManyValuesOfOneSignDoesNotDrift) {
+  constexpr int64_t kKeys = 16384;
+  Operands operands = heads({1, 8, 1, 128}, kKeys);
+  operands[Attention::kValue] = normal({1, kKeys, 1, 128}, 4);
+  EXPECT_THAT(check_on(4, attention(128), operands, 0.01), HasSubstr("attention_fp8"));
+}
+
+// The sink has no value and 2^18 times the weight of each other key, which together still have a twentieth.
+TEST_P(Fp8Test, AttentionKeepsTheManySmallWeightsBesideASink) {
+  constexpr int64_t kKeys = 16384;
+  for (const int64_t sink : {int64_t{5}, kKeys - 5}) {
+    const HostTensor query = with_element(normal({1, 1, 1, 128}, 0, 0), 0, 8);
+    const HostTensor keys = with_element(normal({1, kKeys, 1, 128}, 0, 0), sink * 128, 18);
+    HostTensor values = normal({1, kKeys, 1, 128}, 4);
+    std::fill_n(values.values.begin() + sink * 128, 128, 0);
+    EXPECT_THAT(check_on(4, attention(128), {query, keys, values, kAbsent}, 0.02), HasSubstr("attention_fp8"));
+  }
+}
+
+TEST_P(Fp8Test, AttentionToTilesWhoseScoresLieFarApart) {
+  for (const int step : {-32, -16, 16, 32}) {
+    Operands operands = heads({1, 40, 1, 128}, 384);
+    for (int64_t i = 0; i < 40; ++i) operands[Attention::kQuery]->tensor.values[i * 128] = i % 3 == 0 ? 0 : 8;
+    for (int i = 0; i < 384; ++i) {
+      const int tile = i / 128;
+      operands[Attention::kKey]->tensor.values[int64_t{128} * i] = step * tile;
+    }
+    EXPECT_THAT(check_on(4, attention(128), operands, kRoundedTolerance), HasSubstr("attention_fp8"));
+  }
 }
 
 TEST_P(Fp8Test, AttentionNeverHidesANan) {

@@ -1,7 +1,8 @@
-// Flash attention on Hopper with both products in fp8, which leaves it bound as much by its exponentials as by them.
+// Flash attention on Hopper with both products in fp8.
 //
-// Each query has a unit of its own, and so have each tile's keys and values (fp8_tiles.cuh). The first two join the
-// softmax's scale, and the third joins the factor by which the results are corrected on every tile anyway.
+// Each query has a unit of its own, and so have each tile's keys and values (fp8_tiles.cuh). Each tile is weighed from
+// its own peak and summed apart, and then joins the results in float32: the tensor cores keep 14 bits of a sum of fp8
+// products, so in one long sum they would drop most of each term.
 #include "backends/cuda/attention/describe.h"
 #include "backends/cuda/attention/fp8_attention.h"
 #include "backends/cuda/attention/fp8_tiles.cuh"
@@ -12,59 +13,72 @@
 namespace headrace::cuda {
 namespace {
 
-// Three warpgroups have too few registers to overlap their own tiles, but overlap one another's. Taking turns slows
-// them.
+// After a tile's values come rows of ones, through which the second product also sums the weights.
+constexpr int kOnesRows = 8;
+
+// Three warpgroups have too few registers to overlap their own tiles, but overlap one another's.
 template <class T>
-using Fp8Tiling = WgmmaTiling<T, kFp8TileSide, kFp8TileSide, 3, 1, sizeof(Fp8)>;
+using Fp8Tiling = WgmmaTiling<T, kFp8TileSide, kFp8TileSide, 3, 1, sizeof(Fp8), kOnesRows * kPanelRowBytes>;
 
 template <class T>
 class Fp8Warpgroup : WarpgroupSeat<Fp8Tiling<T>> {
   using Tiling = Fp8Tiling<T>;
   using Seat = WarpgroupSeat<Tiling>;
-  using Seat::arguments_, Seat::rings_, Seat::own_queries, Seat::index_;
+  using Seat::arguments_, Seat::rings_, Seat::own_queries, Seat::index_, Seat::pass_over;
   static constexpr int kStepDepth = 32;
   static constexpr int kSteps = kFp8TileSide / kStepDepth;
-  // The largest weight is then 256, and those down to 2^-17 of it are kept.
-  static constexpr float kWeightUnit = 1.0F / 256;
 
  public:
   __device__ __forceinline__ Fp8Warpgroup(const WgmmaAttentionArguments& arguments, std::byte* shared, int index)
-      : Seat(arguments, shared, index) {}
+      : Seat(arguments, shared, index) {
+    constexpr uint32_t kFourOnes = 0x38383838U;
+    static_assert(kOnesRows * kPanelRowBytes == kWarpgroupThreads * sizeof(uint2));
+    for (int stage = index; stage < Tiling::kKeyStages; stage += Tiling::kConsumers) {
+      std::byte* const ones = shared + Tiling::kValueOffset + stage * Tiling::kKeyTileBytes + kFp8TileBytes;
+      reinterpret_cast<uint2*>(ones)[threadIdx.x % kWarpgroupThreads] = {kFourOnes, kFourOnes};
+    }
+    fence_shared_for_async();
+    sync_named_barrier(Seat::kFirstFreeBarrier, Tiling::kConsumers * kWarpgroupThreads);
+  }
 
   __device__ __forceinline__ void run(uint32_t job_index) {
     const int last_tile = (arguments_.keys - 1) / kFp8TileSide;
-    const int ragged_keys = arguments_.keys - last_tile * kFp8TileSide;
     const QueryBlock job(arguments_, job_index, Tiling::kRowGroups);
-    const float2* all_units = arguments_.units + (job.batch * arguments_.heads + job.head) * (last_tile + 1);
-    RunningSoftmax softmax;
-    float2 units{1, 1};
+    const float2* units = arguments_.units + (job.batch * arguments_.heads + job.head) * (last_tile + 1);
     rings_.queries.wait_until_filled();
+    if (index_ >= job.groups) return sit_out(last_tile);
     round_queries();
 #pragma unroll
     for (float& result : results_) result = 0;
-    const auto attend = [&](int tile, int keys) {
-      const float earlier_unit = units.y;
-      units = all_units[tile];
-      start_scores();
-      finish_scores();
-      if (keys < kFp8TileSide) hide_columns(scores_, keys, keys);
-      const float2 corrections = absorb(softmax, units.x);
-      round_weights();
-      correct_results(corrections, earlier_unit * inverse_of_unit(units.y));
-      start_values();
-      this->finish_values(results_);
-    };
+    totals_[0] = totals_[1] = 0;
+    bases_[0] = bases_[1] = -INFINITY;
     // Apart from the loop, in which the compiler would test every score.
-    attend(last_tile, ragged_keys);
+    attend(units[last_tile], arguments_.keys - last_tile * kFp8TileSide);
 #pragma unroll 1
-    for (int tile = last_tile - 1; tile >= 0; --tile) attend(tile, kFp8TileSide);
-    const float2 normalizers = softmax.normalizers();
-    const float unit = units.y * kWeightUnit;
-    scale_rows(results_, {normalizers.x * unit, normalizers.y * unit});
+    for (int tile = last_tile - 1; tile >= 0; --tile) attend(units[tile], kFp8TileSide);
+    scale_rows(results_, {1 / totals_[0], 1 / totals_[1]});
     this->store_results(job, results_);
   }
 
  private:
+  __device__ __forceinline__ void sit_out(int last_tile) {
+#pragma unroll 1
+    for (int tile = last_tile; tile >= 0; --tile) {
+      pass_over(rings_.keys);
+      pass_over(rings_.values);
+    }
+    pass_over(rings_.queries);
+  }
+
+  __device__ __forceinline__ void attend(float2 units, int keys) {
+    float scores[kFp8TileSide / 2], levels[2];
+    multiply_keys(scores);
+    if (keys < kFp8TileSide) hide_columns(scores, keys, keys);
+    weigh(scores, units.x, levels);
+    rings_.values.wait_until_filled();
+    add_values(shares_of(levels), units.y);
+  }
+
   // In place: a rounded query fills its row of the first panel.
   __device__ __forceinline__ void round_queries() {
 #pragma unroll
@@ -102,66 +116,95 @@ class Fp8Warpgroup : WarpgroupSeat<Fp8Tiling<T>> {
     sync_named_barrier(Seat::kFirstOwnBarrier + index_, kWarpgroupThreads);
   }
 
-  __device__ __forceinline__ float2 absorb(RunningSoftmax& softmax, float key_unit) {
-    return softmax.absorb(scores_, {query_factors_[0] * key_unit, query_factors_[1] * key_unit});
-  }
-
-  __device__ __forceinline__ void start_scores() {
+  __device__ __forceinline__ void multiply_keys(float (&scores)[kFp8TileSide / 2]) {
     const MatrixDescriptor queries = describe_matrix<kPanelRowBytes>(own_queries());
     const MatrixDescriptor keys = describe_matrix<kPanelRowBytes>(rings_.keys.tile());
     rings_.keys.wait_until_filled();
-    // The first product ignores the old scores; saying so frees their registers until here.
-#pragma unroll
-    for (float& score : scores_) asm volatile("" : "=f"(score));
+    forget_registers(scores);
     begin_wgmma();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step)
-      wgmma<Fp8>(scores_, queries + step * kStepDepth, keys + step * kStepDepth, step > 0);
+      wgmma<Fp8>(scores, queries + step * kStepDepth, keys + step * kStepDepth, step > 0);
     commit_wgmma();
-  }
-
-  __device__ __forceinline__ void finish_scores() {
     wait_for_wgmma<0>();
-    pin_registers(scores_);
+    pin_registers(scores);
     rings_.keys.release();
   }
 
-  // The bits of a float16 that is at most 1, less its sign and rounded to 8, are the same number in kWeightUnit. With
-  // the hardware's conversion, which has half the rate, the kernel takes 7% longer.
-  __device__ __forceinline__ void round_weights() {
-    const auto in_upper_bytes = [&](int first) {
-      return pack_pair<__half>(scores_[first], scores_[first + 1]) * 2 + 0x00800080U;
+  // An fp8's bits are 8 times its logarithm, to within its own precision, so a weight needs no exponential: the score
+  // is scaled to those bits. A float16 of so many of its least steps has them in its lower byte. `levels` get the
+  // logarithms of what each row's weights lack, up to a constant.
+  __device__ __forceinline__ void weigh(const float (&scores)[kFp8TileSide / 2], float key_unit, float (&levels)[2]) {
+    constexpr float kLeastHalf = 0x1p-24F, kOctave = 8 * kLeastHalf, kLargestFp8 = 0x7e * kLeastHalf;
+    float slopes[2], offsets[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      slopes[half] = query_factors_[half] * (key_unit * kOctave);
+      // Rounded down, since the next bits mean NaN.
+      offsets[half] = __fmaf_rd(-row_peak(scores, half), slopes[half], kLargestFp8);
+      levels[half] = offsets[half] * (-1 / kOctave);
+    }
+    const auto in_lower_bytes = [&](int first) {
+      const int half = fragment_half(first);
+      uint32_t bits;
+      asm("cvt.rn.relu.f16x2.f32 %0, %1, %2;"
+          : "=r"(bits)
+          : "f"(fmaf(scores[first + 1], slopes[half], offsets[half])),
+            "f"(fmaf(scores[first], slopes[half], offsets[half])));
+      return bits;
     };
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int first = 16 * step + i / 2 * 8 + i % 2 * 2;
-        weights_[step][i] = __byte_perm(in_upper_bytes(first), in_upper_bytes(first + 4), 0x7531);
+        weights_[step][i] = __byte_perm(in_lower_bytes(first), in_lower_bytes(first + 4), 0x6420);
       }
       pin_registers(weights_[step]);
     }
   }
 
-  __device__ __forceinline__ void start_values() {
-    const MatrixDescriptor values = describe_matrix<kPanelRowBytes>(rings_.values.tile());
-    rings_.values.wait_until_filled();
-    pin_registers(results_);
-    begin_wgmma();
+  // The factors with which a tile's sums join the results. Those move to a new base only before they could overflow.
+  __device__ __forceinline__ float2 shares_of(const float (&levels)[2]) {
+    constexpr float kHeadroom = 24;
+    if (__any_sync(kWholeWarp, fmaxf(levels[0] - bases_[0], levels[1] - bases_[1]) > kHeadroom)) {
+      float corrections[2];
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) wgmma<Fp8>(results_, weights_[step], values + step * kStepDepth);
-    commit_wgmma();
+      for (int half = 0; half < 2; ++half) {
+        const float base = fmaxf(bases_[half], levels[half]);
+        corrections[half] = power_of_two(bases_[half] - base);
+        bases_[half] = base;
+        totals_[half] *= corrections[half];
+      }
+      scale_rows(results_, {corrections[0], corrections[1]});
+    }
+    return {power_of_two(levels[0] - bases_[0]), power_of_two(levels[1] - bases_[1])};
   }
 
-  // Peaks soon stop rising, and most tiles have the same unit.
-  __device__ __forceinline__ void correct_results(float2 corrections, float change_of_unit) {
-    const float2 factors{corrections.x * change_of_unit, corrections.y * change_of_unit};
-    if (!__all_sync(kWholeWarp, factors.x == 1 && factors.y == 1)) scale_rows(results_, factors);
+  // The tile's sums take the registers of its scores.
+  __device__ __forceinline__ void add_values(float2 shares, float unit) {
+    constexpr int kResults = kFp8TileSide / 2;
+    float sums[kResults + kOnesRows / 2];
+    const MatrixDescriptor values = describe_matrix<kPanelRowBytes>(rings_.values.tile());
+    forget_registers(sums);
+    begin_wgmma();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) wgmma<Fp8>(sums, weights_[step], values + step * kStepDepth, step > 0);
+    commit_wgmma();
+    wait_for_wgmma<0>();
+    pin_registers(sums);
+    rings_.values.release();
+    totals_[0] = fmaf(sums[kResults], shares.x, totals_[0]);
+    totals_[1] = fmaf(sums[kResults + 2], shares.y, totals_[1]);
+    const float factors[] = {shares.x * unit, shares.y * unit};
+#pragma unroll
+    for (int i = 0; i < kResults; ++i) results_[i] = fmaf(sums[i], factors[fragment_half(i)], results_[i]);
+    pin_registers(results_);
   }
 
   uint32_t weights_[kSteps][4];
-  float query_factors_[2];
-  float scores_[kFp8TileSide / 2], results_[kFp8TileSide / 2];
+  float query_factors_[2], bases_[2], totals_[2];
+  float results_[kFp8TileSide / 2];
 };
 
 int64_t count_tiles(const AttentionProblem& problem) {
@@ -188,7 +231,6 @@ void launch_fp8_attention(const AttentionProblem& problem, void* scratch, const 
   WgmmaAttentionArguments arguments{};
   arguments.key = map_of(rounded.keys);
   arguments.value = map_of(rounded.values);
-  arguments.jobs = whole_jobs(problem.batch * problem.heads, problem.queries, Fp8Tiling<T>::kRowGroups);
   arguments.units = rounded.units;
   launch_warpgroups<Fp8Tiling<T>, Fp8Warpgroup<T>>(problem, arguments, device, stream);
 }

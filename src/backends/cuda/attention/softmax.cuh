@@ -90,26 +90,38 @@ __device__ __forceinline__ float sum_over_row(float part) {
   return part + __shfl_xor_sync(kWholeWarp, part, 2);
 }
 
+// In two chains, so that an instruction need not wait for the one before it.
+template <int kCount, class Combine>
+__device__ __forceinline__ float fold_row(const float (&values)[kCount], int half, Combine combine) {
+  float even = values[2 * half];
+  float odd = values[2 * half + 1];
+#pragma unroll
+  for (int i = 4; i < kCount; i += 4) {
+    even = combine(even, values[i + 2 * half]);
+    odd = combine(odd, values[i + 2 * half + 1]);
+  }
+  return combine(even, odd);
+}
+
+// The largest of a whole row.
+template <int kCount>
+__device__ __forceinline__ float row_peak(const float (&values)[kCount], int half) {
+  float peak = fold_row(values, half, [](float a, float b) { return fmaxf(a, b); });
+  peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, 1));
+  return fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, 2));
+}
+
 class RunningSoftmax {
  public:
   // Replaces each score by 2^(factor * score - the row's peak so far), where `factor` is positive. Returns the
   // factors that bring sums over the earlier tiles to the new peaks.
   template <int kCount>
   __device__ __forceinline__ float2 absorb(float (&scores)[kCount], float factor) {
-    return absorb(scores, {factor, factor});
-  }
-
-  // With a factor for each row.
-  template <int kCount>
-  __device__ __forceinline__ float2 absorb(float (&scores)[kCount], const float (&factors)[2]) {
     float bases[2];
     float corrections[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float peak = fold_row(scores, half, [](float a, float b) { return fmaxf(a, b); });
-      peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, 1));
-      peak = fmaxf(peak, __shfl_xor_sync(kWholeWarp, peak, 2));
-      peak = fmaxf(peaks_[half], __fmul_rn(peak, factors[half]));
+      const float peak = fmaxf(peaks_[half], __fmul_rn(row_peak(scores, half), factor));
       // While a row is wholly masked, its weights must be zero and not 2^(inf - inf).
       bases[half] = peak == -INFINITY ? 0.0F : peak;
       corrections[half] = power_of_two(peaks_[half] - bases[half]);
@@ -117,7 +129,7 @@ class RunningSoftmax {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = power_of_two(fmaf(scores[i], factors[fragment_half(i)], -bases[fragment_half(i)]));
+      scores[i] = power_of_two(fmaf(scores[i], factor, -bases[fragment_half(i)]));
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -137,19 +149,6 @@ class RunningSoftmax {
   __device__ __forceinline__ static float normalizer(float total) {
     total = sum_over_row(total);
     return total == 0 ? 0.0F : __fdividef(1.0F, total);
-  }
-
-  // In two chains, so that an instruction need not wait for the one before it.
-  template <int kCount, class Combine>
-  __device__ __forceinline__ static float fold_row(const float (&values)[kCount], int half, Combine combine) {
-    float even = values[2 * half];
-    float odd = values[2 * half + 1];
-#pragma unroll
-    for (int i = 4; i < kCount; i += 4) {
-      even = combine(even, values[i + 2 * half]);
-      odd = combine(odd, values[i + 2 * half + 1]);
-    }
-    return combine(even, odd);
   }
 
   float peaks_[2] = {-INFINITY, -INFINITY};

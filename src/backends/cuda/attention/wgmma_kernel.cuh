@@ -15,9 +15,12 @@ template <class Tiling>
 class AttentionWarpgroup : WarpgroupSeat<Tiling> {
   using T = typename Tiling::T;
   using Seat = WarpgroupSeat<Tiling>;
-  using Seat::arguments_, Seat::rings_, Seat::slice, Seat::own_queries, Seat::index_;
+  using Seat::arguments_, Seat::rings_, Seat::slice, Seat::own_queries, Seat::index_, Seat::pass_over;
   static constexpr int kDepthSteps = ceil_div(Tiling::kSliceSize, 16);
   static constexpr int kKeySteps = Tiling::kTileKeys / 16;
+  // Steps of the queries that stay in registers, which spares shared memory. Narrow heads gain nothing from that, and
+  // the widest has room for only so many.
+  static constexpr int kHeldSteps = Tiling::kConsumers == 2 && kDepthSteps >= 8 ? std::min(kDepthSteps, 12) : 0;
   // Named barriers.
   static constexpr int kFirstTurnBarrier = Seat::kFirstFreeBarrier;
   static constexpr int kExchangeBarrier = kFirstTurnBarrier + 4;
@@ -37,6 +40,8 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
     if (Tiling::kRowGroups > 2 && index_ >= job.groups) return sit_out(last_tile);
 #pragma unroll
     for (int i = 0; i < Tiling::kSliceSize / 2; ++i) results_[i] = 0;
+#pragma unroll
+    for (int step = 0; step < kHeldSteps; ++step) load_matrices(queries_[step], this->matrix_address(step));
     if constexpr (Tiling::kOverlapsTiles) {
       attend_overlapped(softmax, last_tile, ragged_keys);
     } else {
@@ -49,11 +54,6 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
  private:
   // A short job leaves the last warpgroup only the barriers to keep.
   __device__ __forceinline__ void sit_out(int last_tile) {
-    const auto pass_over = [](auto& ring) {
-      ring.wait_until_filled();
-      __syncwarp();
-      ring.release();
-    };
     if constexpr (Tiling::kOverlapsTiles) pass_over(rings_.keys);
 #pragma unroll 1
     for (int turns = last_tile + (Tiling::kOverlapsTiles ? 0 : 1); turns > 0; --turns) {
@@ -82,12 +82,12 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
       finish_scores<1>();
       const float2 corrections = softmax.absorb(scores_, arguments_.log2_scale);
       pin_registers(scores_);
-      this->finish_values(results_);
+      finish_values();
       correct_results(corrections);
       round_weights();
     }
     start_values();
-    this->finish_values(results_);
+    finish_values();
   }
 
   __device__ __forceinline__ void attend_tile_by_tile(RunningSoftmax& softmax, int last_tile, int ragged_keys) {
@@ -101,7 +101,7 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
       correct_results(softmax.absorb(scores_, arguments_.log2_scale));
       round_weights();
       start_values();
-      this->finish_values(results_);
+      finish_values();
     }
   }
 
@@ -123,16 +123,18 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
     const MatrixDescriptor queries = describe_matrix<kPanelRowBytes>(own_queries());
     const MatrixDescriptor keys = describe_matrix<kPanelRowBytes>(rings_.keys.tile() + slice_offset());
     rings_.keys.wait_until_filled();
-    // The first product ignores the old scores; saying so frees their registers until here.
-#pragma unroll
-    for (int i = 0; i < Tiling::kTileKeys / 2; ++i) asm volatile("" : "=f"(scores_[i]));
+    forget_registers(scores_);
     begin_wgmma();
 #pragma unroll
     for (int step = 0; step < kDepthSteps; ++step) {
       const int panel = step / kPanelSteps;
       const int column_bytes = step % kPanelSteps * 32;
       const MatrixDescriptor b = keys + (panel * Tiling::kKeyPanelBytes + column_bytes);
-      wgmma<T>(scores_, queries + (panel * Tiling::kQueryPanelBytes + column_bytes), b, step > 0);
+      if (step < kHeldSteps) {
+        wgmma<T>(scores_, queries_[step], b, step > 0);
+      } else {
+        wgmma<T>(scores_, queries + (panel * Tiling::kQueryPanelBytes + column_bytes), b, step > 0);
+      }
     }
     commit_wgmma();
   }
@@ -173,6 +175,12 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
     commit_wgmma();
   }
 
+  __device__ __forceinline__ void finish_values() {
+    wait_for_wgmma<0>();
+    pin_registers(results_);
+    rings_.values.release();
+  }
+
   __device__ __forceinline__ void correct_results(float2 corrections) {
     // Peaks soon stop rising. Asking pays where the results far outnumber the scores.
     if constexpr (Tiling::kSliceSize > 4 * Tiling::kTileKeys) {
@@ -184,7 +192,7 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
   std::byte* shared_;
   int exchange_offset_ = 0;
   float scores_[Tiling::kTileKeys / 2];
-  uint32_t weights_[kKeySteps][4];
+  uint32_t queries_[std::max(kHeldSteps, 1)][4], weights_[kKeySteps][4];
   float results_[Tiling::kSliceSize / 2];
 };
 
@@ -193,7 +201,6 @@ void launch_wgmma_attention(const AttentionProblem& problem, const DeviceInfo& d
   WgmmaAttentionArguments arguments{};
   arguments.key = head_map<typename Tiling::T>(problem, problem.key, problem.keys, Tiling::kTileKeys);
   arguments.value = head_map<typename Tiling::T>(problem, problem.value, problem.keys, Tiling::kTileKeys);
-  arguments.jobs = balanced_jobs(problem.batch * problem.heads, problem.queries, Tiling::kRowGroups, device.sm_count);
   launch_warpgroups<Tiling, AttentionWarpgroup<Tiling>>(problem, arguments, device, stream);
 }
 

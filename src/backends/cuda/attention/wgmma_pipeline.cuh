@@ -17,8 +17,9 @@ constexpr int kPanelSize = kPanelRowBytes / 2;
 constexpr int kWarpQueries = 16;
 
 // kRowGroups x kSlices warpgroups compute. Each takes 64 queries and one of kSlices slices of the head.
-// kKeyBytes is the size of an element of the keys and values.
-template <class Element, int kHead, int kKeys, int kRowGroupCount, int kSliceCount = 1, int kKeyBytes = 2>
+// kKeyBytes is the size of an element of the keys and values, and no copy writes the kSpareBytes after their tiles.
+template <class Element, int kHead, int kKeys, int kRowGroupCount, int kSliceCount = 1, int kKeyBytes = 2,
+          int kSpareBytes = 0>
 struct WgmmaTiling {
   using T = Element;
   static constexpr int kHeadSize = kHead;
@@ -45,7 +46,7 @@ struct WgmmaTiling {
   static constexpr int kQueryTileBytes = kRowGroups * kPanels * kQueryPanelBytes;
   static constexpr int kKeyPanelBytes = kTileKeys * kPanelRowBytes;
   static constexpr int kKeyPanels = kPanels * kKeyBytes / 2;
-  static constexpr int kKeyTileBytes = kKeyPanels * kKeyPanelBytes;
+  static constexpr int kKeyTileBytes = kKeyPanels * kKeyPanelBytes + kSpareBytes;
   static constexpr int kExchangeBytes = kSlices > 1 ? sizeof(float) * kSlices* kQueries* kTileKeys : 0;
 
   // Hopper allows a block 227 KiB; the rest is for the barriers.
@@ -181,7 +182,7 @@ __device__ __forceinline__ void load_attention_tiles(const WgmmaAttentionArgumen
     rings.queries.advance();
 
     const auto load = [&](auto& ring, const CUtensorMap& map, int first_key) {
-      ring.claim();
+      ring.claim(Tiling::kKeyPanels * Tiling::kKeyPanelBytes);
 #pragma unroll
       for (int panel = 0; panel < Tiling::kKeyPanels; ++panel) {
         load_box(ring.tile() + panel * Tiling::kKeyPanelBytes, map, ring.filled(),

@@ -12,6 +12,13 @@ namespace headrace::cuda {
 // The steps of 16 elements in a panel's row.
 constexpr int kPanelSteps = kPanelSize / 16;
 
+// Comes before a product that ignores its old sums. Saying so frees their registers until here.
+template <int kCount>
+__device__ __forceinline__ void forget_registers(float (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "=f"(sums[i]));
+}
+
 template <class Tiling>
 class WarpgroupSeat {
  protected:
@@ -35,10 +42,12 @@ class WarpgroupSeat {
            swizzled<kPanelRowBytes>(row * kPanelRowBytes + column_bytes);
   }
 
-  __device__ __forceinline__ void finish_values(float (&results)[Tiling::kSliceSize / 2]) {
-    wait_for_wgmma<0>();
-    pin_registers(results);
-    rings_.values.release();
+  // What a warpgroup with no queries in a job does with each tile.
+  template <class Ring>
+  __device__ __forceinline__ static void pass_over(Ring& ring) {
+    ring.wait_until_filled();
+    __syncwarp();
+    ring.release();
   }
 
   // Each warp's results leave through the place of its queries.
@@ -98,13 +107,14 @@ __global__ void __launch_bounds__(Tiling::kThreads, 1)
   }
 }
 
-// `arguments` comes with the keys, the values and the jobs.
+// `arguments` comes with the keys and the values.
 template <class Tiling, class Warpgroup>
 void launch_warpgroups(const AttentionProblem& problem, WgmmaAttentionArguments arguments, const DeviceInfo& device,
                        cudaStream_t stream) {
   using T = typename Tiling::T;
   arguments.query = head_map<T>(problem, problem.query, problem.queries, kWarpgroupQueries);
   arguments.result = head_map<T>(problem, problem.result, problem.queries, kWarpQueries);
+  arguments.jobs = balanced_jobs(problem.batch * problem.heads, problem.queries, Tiling::kRowGroups, device.sm_count);
   arguments.heads = static_cast<int>(problem.heads);
   arguments.keys = static_cast<int>(problem.keys);
   arguments.log2_scale = problem.log2_scale;

@@ -7,6 +7,7 @@ import pytest
 import torch
 from diffusers import AutoencoderKLHunyuanVideo
 from diffusers.models.attention import BasicTransformerBlock
+from diffusers.models.attention_processor import Attention
 
 import headrace
 import tiny_models
@@ -103,6 +104,19 @@ def test_unet(device):
 def test_transformer_block(device):
     block = BasicTransformerBlock(64, 2, 32, ff_inner_dim=2048).eval().to(device)
     check_split(0.4, block, lambda model, x: model(x), torch.randn(2, 1501, 64, device=device))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", [0.7, 0.35])
+def test_wide_float32_attention_needs_less_scratch_in_strips(share):
+    block = Attention(256, heads=1, dim_head=256).eval().cuda()
+    x = torch.randn(1, 12_001, 256, device="cuda")
+    whole = headrace.accelerate(copy.deepcopy(block))
+    assert_close(whole(x), block(x))
+    if "attention_halved" not in headrace.report(whole).kernels:
+        assert torch.cuda.get_device_capability() != (9, 0)
+        pytest.skip("only Hopper's kernel needs scratch")
+    check_split(share, block, lambda model, x: model(x), x)
 
 
 @pytest.mark.parametrize("activation", [torch.nn.GELU, torch.nn.Tanh])

@@ -43,8 +43,17 @@ TEST_P(SignalTest, Lstm) {
   const std::string kernel = check(Lstm{}, lstm_operands(37, 1, 256, 2, true));
   EXPECT_THAT(kernel,
               GetParam().device == "cpu" ? ::testing::Matcher<std::string>("lstm") : ::testing::StartsWith("lstm_"));
+}
+
+TEST_P(SignalTest, LstmWithGatesInAnotherOrder) {
   check(Lstm{.forget_gate = 2, .cell_gate = 3, .output_gate = 1}, lstm_operands(9, 3, 100, 2, false));
-  check(Lstm{.reversed = true}, lstm_operands(5, 19, 7, 1, true));
+}
+
+TEST_P(SignalTest, LstmReversed) { check(Lstm{.reversed = true}, lstm_operands(5, 2, 7, 1, true)); }
+
+TEST_P(SignalTest, LstmOverMoreSequencesThanTheDeviceRunsAtOnce) { check(Lstm{}, lstm_operands(2, 19, 130, 1, true)); }
+
+TEST_P(SignalTest, LstmOfOtherSizes) {
   check(Lstm{}, lstm_operands(1, 1, 1, 1, true));
   check(Lstm{}, lstm_operands(4, 2, 300, 1, true));
 }

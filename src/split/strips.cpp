@@ -21,7 +21,13 @@ Value moved(Graph& graph, Value x) {
 class StripWriter {
  public:
   StripWriter(const Graph& graph, const Survey& survey)
-      : graph_(graph), survey_(survey), result_(graph.empty_like()), whole_(graph.size(), kNoValue) {}
+      : graph_(graph),
+        survey_(survey),
+        result_(graph.empty_like()),
+        whole_(graph.size(), kNoValue),
+        scratch_bytes_(graph.size()) {
+    for (const Task& task : survey.tasks) scratch_bytes_[task.value] = task.scratch_bytes;
+  }
 
   void write(const Stage& stage) {
     for (size_t i = stage.begin; i < stage.end; ++i) {
@@ -105,11 +111,12 @@ class StripWriter {
 
   // A pass that touches little, such as a time embedding's, is not cut.
   std::vector<Cut> strips_of(Value value, const Lines& lines, const Stage& stage) const {
-    int64_t bytes = 0;
+    int64_t bytes = 0, scratch_bytes = 0;
     for (const auto& [needed, piece] : pieces_for({value, {}})) {
       if (!is_view(piece.op)) bytes += graph_.type(needed).bytes();
+      scratch_bytes = std::max(scratch_bytes, scratch_bytes_[needed]);
     }
-    return lines.strips(2 * bytes <= stage.working_bytes ? 1 : stage.strips);
+    return lines.strips(2 * (bytes + scratch_bytes) <= stage.working_bytes ? 1 : stage.strips);
   }
 
   void measure(Value norm, const Stage& stage) {
@@ -145,8 +152,9 @@ class StripWriter {
   const Graph& graph_;
   const Survey& survey_;
   Graph result_;
-  std::vector<Value> whole_;        // In the result, for each stored value of the graph.
-  std::map<Value, Value> moments_;  // Of all the strips of each group norm.
+  std::vector<Value> whole_;            // In the result, for each stored value of the graph.
+  std::vector<int64_t> scratch_bytes_;  // Of each value's kernel, unsplit.
+  std::map<Value, Value> moments_;      // Of all the strips of each group norm.
   std::set<Value> split_values_;
 };
 

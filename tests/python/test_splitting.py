@@ -117,6 +117,7 @@ def test_wide_float32_attention_needs_less_scratch_in_strips(share):
         assert torch.cuda.get_device_capability() != (9, 0)
         pytest.skip("only Hopper's kernel needs scratch")
     check_split(share, block, lambda model, x: model(x), x)
+    assert share < 0.5 or headrace.report(block).kernels["attention_halved"] > headrace.report(block).calls
 
 
 @pytest.mark.parametrize("activation", [torch.nn.GELU, torch.nn.Tanh])

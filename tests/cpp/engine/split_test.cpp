@@ -150,6 +150,18 @@ TEST_P(SplitTest, SurveyCountsTheScratchOfEachKernel) {
   EXPECT_EQ(unsplit_bytes(), expected_bytes);
 }
 
+TEST_P(SplitTest, AnOpThatIsLargeOnlyInItsScratchIsCut) {
+  constexpr int64_t kScratchBytes = 1 << 20;
+  Sketch sketch;
+  sketch.graph.add_output(sketch.linear(sketch.input({512, 8}), 8));
+  const Graph graph = run_passes(sketch.graph, backend().capabilities());
+  split::Survey survey(graph, Plan{}, Stored::kOnDevice);
+  survey.tasks.back().scratch_bytes = kScratchBytes;
+  survey.tasks.back().unsplit_bytes += kScratchBytes;
+  const auto stages = split::choose_stages(survey.tasks, 3 * kScratchBytes / 4).value();
+  EXPECT_GT(split::write_strips(graph, survey, stages).split_ops, 0);
+}
+
 TEST_P(SplitTest, APlanThatFitsIsLeftAsItIs) {
   const Graph graph = decoder().graph;
   const Executable whole(device(), graph);

@@ -31,10 +31,10 @@ class HalvedAttentionTest : public OpTest {
     return some;
   }
 
-  void check_sample(Operands all) const {
+  void check_sample(Operands all, bool slices_result = false) const {
     const TensorType type = all[Attention::kQuery]->tensor.type;
     const Attention op{.scale = 1 / std::sqrt(static_cast<float>(type.shape[3]))};
-    Placement placement{.result = Layout::row_major(type)};
+    Placement placement{.result = slices_result ? sliced(Layout::row_major(type)) : Layout::row_major(type)};
     for (const auto& operand : all) placement.operands.push_back(operand ? std::optional(operand->layout) : kAbsent);
     const RunResult run = run_kernel(backend(), op, all, placement, /*replay=*/true);
     EXPECT_EQ(run.kernels[0], "attention_halved");
@@ -54,6 +54,25 @@ TEST_P(HalvedAttentionTest, SeveralHeadsThatAreOutermostInMemory) {
 
 TEST_P(HalvedAttentionTest, SumsOverSeveralSpansDoNotDrift) {
   check_sample(operands({1, 2100, 1, 200}, 6001, /*value_mean=*/4));
+}
+
+// Chunks are whole steps, so the spans before the last are longer than their share and leave it too few keys.
+TEST_P(HalvedAttentionTest, LastSpanWithAnEmptyChunk) {
+  check_sample(operands({1, 3073, 1, 164}, 12'292), /*slices_result=*/true);
+}
+
+TEST_P(HalvedAttentionTest, OperandsOfZeros) {
+  for (const size_t operand : {Attention::kQuery, Attention::kKey, Attention::kValue}) {
+    Operands all = operands({1, 2048, 1, 164}, 2048);
+    std::ranges::fill(all[operand]->tensor.values, 0);
+    check_sample(all);
+  }
+}
+
+TEST_P(HalvedAttentionTest, NanInAKeyStaysInItsHead) {
+  Operands all = operands({1, 2048, 2, 164}, 2048);
+  all[Attention::kKey]->tensor.values[1500 * 2 * 164 + 7] = kNan;
+  check_sample(all);
 }
 
 TEST_P(HalvedAttentionTest, NumbersBeyondTheRangeOfFloat16) {

@@ -193,7 +193,7 @@ __global__ void merge_chunks(ChunkResults from, Chunks chunks, float log2_scale,
 class HalvedAttentionKernel final : public Kernel {
  public:
   HalvedAttentionKernel(const AttentionProblem& problem, int sm_count) : problem_(problem), sm_count_(sm_count) {
-    // A span is no longer than the queries, so that a split's strips need less scratch, as its planner expects.
+    // A span is no longer than the queries, so that thin strips of a split need little scratch.
     const int64_t longest = std::min(problem.queries, kMostSpanKeys);
     const int64_t span_keys = ceil_div(problem.keys, ceil_div(problem.keys, longest));
     const int64_t count = ceil_div(span_keys, kMostChunkKeys);

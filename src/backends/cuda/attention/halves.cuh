@@ -2,7 +2,8 @@
 // both in range; dropping the product of the lower halves leaves an error near 2^-22.
 //
 // An operand's row is three runs, so that one ordinary product sums lower x upper, upper x lower and upper x upper.
-// The small terms come first, since the tensor cores truncate their sums.
+// The small terms come first, since the tensor cores truncate their sums. A number under 2^-39 of its row's largest
+// becomes zero, so its product with an infinity is NaN.
 #pragma once
 
 #include "backends/cuda/elements.cuh"

@@ -18,8 +18,8 @@ class AttentionWarpgroup : WarpgroupSeat<Tiling> {
   using Seat::arguments_, Seat::rings_, Seat::slice, Seat::own_queries, Seat::index_, Seat::pass_over;
   static constexpr int kDepthSteps = ceil_div(Tiling::kSliceSize, 16);
   static constexpr int kKeySteps = Tiling::kTileKeys / 16;
-  // Steps of the queries that stay in registers, which spares shared memory. Narrow heads gain nothing from that, and
-  // the widest has room for only so many.
+  // Steps of the queries that stay in registers, so that each tile reads less shared memory. Only the tilings of wide
+  // heads on two warpgroups both gain from that and have the registers.
   static constexpr int kHeldSteps = Tiling::kConsumers == 2 && kDepthSteps >= 8 ? std::min(kDepthSteps, 12) : 0;
   // Named barriers.
   static constexpr int kFirstTurnBarrier = Seat::kFirstFreeBarrier;

@@ -246,8 +246,7 @@ std::vector<StepTime> Executable::profile(const RunArguments& arguments, int rep
     Courier courier(*plan_, addresses_, device_->pager(), arguments.queue);
     for (size_t step = 0; step < kernels_.size(); ++step) {
       courier.reach(step);
-      times.push_back(time_step(backend, arguments.queue, plan_->steps[step], *kernels_[step], repeats,
-                                [&](Queue queue) { launch(step, queue); }));
+      times.push_back(time_step(backend, arguments.queue, *plan_, step, *kernels_[step], addresses_, repeats));
     }
   });
   return times;

@@ -15,6 +15,12 @@ void store(const std::variant<int64_t, double>& number, std::byte* slot) {
   std::memcpy(slot, &converted, sizeof converted);
 }
 
+std::byte* address_of(const View& view, std::span<std::byte* const> addresses) {
+  return addresses[view.buffer] + view.offset_bytes;
+}
+
+bool takes_indices(const Step& step) { return std::holds_alternative<Gather>(step.op); }
+
 std::string describe_operands(const Step& step) {
   std::string text = to_string(step.op).substr(name_of(step.op).size());
   for (size_t i = 0; i < std::min<size_t>(step.operands.size(), 5); ++i) {
@@ -64,9 +70,7 @@ std::vector<std::string_view> names_of(std::span<const std::unique_ptr<Kernel>> 
   return names;
 }
 
-bool checks_indices(const Plan& plan) {
-  return std::ranges::any_of(plan.steps, [](const Step& step) { return std::holds_alternative<Gather>(step.op); });
-}
+bool checks_indices(const Plan& plan) { return std::ranges::any_of(plan.steps, takes_indices); }
 
 void upload_numbers(Backend& backend, Queue queue, const Plan& plan, std::span<std::byte* const> addresses,
                     std::span<const std::variant<int64_t, double>> numbers) {
@@ -85,21 +89,38 @@ void upload_numbers(Backend& backend, Queue queue, const Plan& plan, std::span<s
 }
 
 void launch_step(const Step& step, const Kernel& kernel, std::span<std::byte* const> addresses, Queue queue) {
-  const auto address = [&](const View& view) { return addresses[view.buffer] + view.offset_bytes; };
   std::vector<const void*> operands;
   operands.reserve(step.operands.size());
-  for (const auto& operand : step.operands) operands.push_back(operand ? address(*operand) : nullptr);
-  kernel.launch({queue, operands, address(step.result), step.scratch == kNoBuffer ? nullptr : addresses[step.scratch]});
+  for (const auto& operand : step.operands) operands.push_back(operand ? address_of(*operand, addresses) : nullptr);
+  kernel.launch({queue, operands, address_of(step.result, addresses),
+                 step.scratch == kNoBuffer ? nullptr : addresses[step.scratch]});
 }
 
-StepTime time_step(Backend& backend, Queue queue, const Step& step, const Kernel& kernel, int repeats,
-                   const std::function<void(Queue)>& launch) {
+StepTime time_step(Backend& backend, Queue queue, const Plan& plan, size_t index, const Kernel& kernel,
+                   std::span<std::byte* const> addresses, int repeats) {
   constexpr std::array<std::string_view, 4> kKinds{"product", "convolution", "attention", "other"};
+  const Step& step = plan.steps[index];
+  const auto launch = [&](Queue target) { launch_step(step, kernel, addresses, target); };
+  // Repeats of a step that works in place change its result, which matters only where that could become an index.
+  std::byte* const result = address_of(step.result, addresses);
+  const bool is_in_place = std::ranges::any_of(
+      step.operands, [&](const auto& operand) { return operand && address_of(*operand, addresses) == result; });
+  std::vector<std::byte> before;
+  if (is_in_place && std::ranges::any_of(std::span(plan.steps).subspan(index), takes_indices)) {
+    before.resize(step.result.layout.span_bytes());
+    backend.download(queue, result, before);
+  }
+  const double seconds = seconds_for(backend, queue, repeats, launch);
+  if (!before.empty()) {
+    backend.upload(queue, before, result);
+    launch(queue);
+  }
+
   const Work work = work_of(step);
   const bool has_operand = !step.operands.empty() && step.operands[0];
   return {.kernel = std::string(kernel.name()),
           .operands = describe_operands(step),
-          .seconds = seconds_for(backend, queue, repeats, launch),
+          .seconds = seconds,
           .kind = kKinds.at(static_cast<size_t>(work.kind)),
           .dtype = (has_operand ? *step.operands[0] : step.result).layout.dtype,
           .flops = 2 * work.multiply_adds,

@@ -20,8 +20,8 @@ bool checks_indices(const Plan& plan);
 void upload_numbers(Backend& backend, Queue queue, const Plan& plan, std::span<std::byte* const> addresses,
                     std::span<const std::variant<int64_t, double>> numbers);
 void launch_step(const Step& step, const Kernel& kernel, std::span<std::byte* const> addresses, Queue queue);
-// Times `launch`, which queues this step, as the mean of `repeats` calls. Called inside Backend::submit.
-StepTime time_step(Backend& backend, Queue queue, const Step& step, const Kernel& kernel, int repeats,
-                   const std::function<void(Queue)>& launch);
+// Times a step as the mean of `repeats` launches. Called inside Backend::submit.
+StepTime time_step(Backend& backend, Queue queue, const Plan& plan, size_t index, const Kernel& kernel,
+                   std::span<std::byte* const> addresses, int repeats);
 
 }  // namespace headrace

@@ -191,8 +191,8 @@ std::vector<StepTime> TrainingStep::profile(int32_t phase, std::byte* lease, con
   std::vector<StepTime> times;
   with_device(phase, lease, arguments, [&] {
     for (size_t step = first_step(phase); step < plan_.phase_ends[phase]; ++step) {
-      times.push_back(time_step(device_->backend(), arguments.queue, plan_.steps[step], *kernels_[step], repeats,
-                                [&](Queue queue) { launch(step, queue); }));
+      times.push_back(
+          time_step(device_->backend(), arguments.queue, plan_, step, *kernels_[step], addresses_, repeats));
     }
   });
   return times;

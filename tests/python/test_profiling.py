@@ -82,3 +82,14 @@ def test_table_gives_each_kernel_the_rate_that_is_nearer_its_ceiling():
 def test_bad_count_of_repeats_is_named():
     with pytest.raises(headrace.UsageError, match="not 0"), headrace.profiling(0):
         pass
+
+
+def test_indices_that_are_computed_in_place_stay_in_range(device, inference):
+    def forward(self, x):
+        return self.table(x.cumsum(0) + 2) + self.table((x.float().cumsum(0) * 2 + 1).cumsum(0).long())
+
+    plain, model = twins(Lambda(forward, table=torch.nn.Embedding(10, 4)).to(device))
+    x = torch.tensor([0, 1, 1], device=device)
+    with headrace.profiling() as breakdown:
+        assert_close(model(x), plain(x))
+    assert any(it.kernel.startswith("gather") for it in breakdown.launches)

@@ -371,3 +371,11 @@ def test_the_demos_float32_reference_starts_from_the_same_noise():
     with comparison._plain(painter) as twin:
         reference = twin.paint((16, 16), "plain")
     assert relative_error(painter.paint((16, 16), "Headrace"), reference) < 2e-3
+
+
+def test_profiling_keeps_indices_that_are_computed_in_place():
+    plain = Lambda(lambda self, x: self.table(x.cumsum(0) + 2), table=nn.Embedding(10, 4))
+    model, x = headrace.accelerate(copy.deepcopy(plain), device="vulkan"), torch.tensor([0, 1, 1])
+    with headrace.profiling() as breakdown:
+        assert_close(model(x), plain(x))
+    assert any(it.kernel.startswith("gather") for it in breakdown.launches)

@@ -18,6 +18,7 @@ from headrace.errors import HeadraceWarning
 from headrace.gradients.program import TrainingProgram, Wish
 from headrace.plans import Plan
 from headrace.reporting import Report
+from headrace.sizes import format_bytes
 from headrace.vulkan.copies import Copies
 from headrace.vulkan.plans import MirroredPlan
 
@@ -65,11 +66,10 @@ class Program:
         try:
             outputs = self._allocate_outputs()
         except torch.OutOfMemoryError:
-            if self._tenancy is None or isinstance(self._plan, MirroredPlan):
+            if self._tenancy is None or self._device.type == "cpu" or isinstance(self._plan, MirroredPlan):
                 raise
             self._tenancy.note_cramped()
-            wanted_bytes = sum(math.prod(shape) * dtype.itemsize for shape, _, dtype in self._outputs)
-            self._tenancy.budget.wake_idle(self._device, wanted_bytes, inputs)
+            self._tenancy.budget.wake_idle(self._device, self._output_bytes(), inputs)
             outputs = self._allocate_outputs()
         addresses = [output.data_ptr() for output in outputs]
         self._plan.launch(inputs, addresses, numbers, weight_bytes)
@@ -81,11 +81,23 @@ class Program:
         waiting.note(outputs)
         return outputs
 
+    def _output_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, _, dtype in self._outputs)
+
     def _allocate_outputs(self) -> list[torch.Tensor]:
-        return [
-            torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
-            for shape, strides, dtype in self._outputs
-        ]
+        try:
+            return [
+                torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+                for shape, strides, dtype in self._outputs
+            ]
+        except RuntimeError as error:
+            # PyTorch's CPU allocator has no error class of its own.
+            if not isinstance(error, torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+                raise
+            raise devices.TorchOutOfMemoryError(
+                f"This call's results take {format_bytes(self._output_bytes())}, which {self._device} has no room "
+                "for. Use a smaller size or batch, or free some memory."
+            ) from error
 
     def release(self) -> None:
         for plan in filter(None, (self._plan, self._widened)):

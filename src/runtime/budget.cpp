@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -35,7 +36,13 @@ constexpr int64_t kRoomPerLeastArenaByte = 4;
 constexpr int64_t kHostMarginBytes = 512 * kMebibyte;
 
 std::string in_mebibytes(int64_t bytes) {
+  if (bytes < kMebibyte / 100) return fmt::format("{} bytes", bytes);
   return fmt::format("{:.2f} MiB", static_cast<double>(bytes) / static_cast<double>(kMebibyte));
+}
+
+// Rounded up, so that it is enough when typed back.
+std::string at_least_in_mebibytes(int64_t bytes) {
+  return fmt::format("{:.2f} MiB", std::ceil(100 * static_cast<double>(bytes) / static_cast<double>(kMebibyte)) / 100);
 }
 
 int64_t reserve_bytes(int64_t limit_bytes) {
@@ -342,7 +349,7 @@ void Budget::refuse(int64_t needed_bytes, int64_t argument_bytes) const {
     throw OutOfMemoryError(fmt::format(
         "This call needs at least {} ({} bytes), but memory_budget is {}. Raise the budget, or use a smaller size or "
         "batch.",
-        in_mebibytes(least_bytes), least_bytes, in_mebibytes(limit_bytes_)));
+        at_least_in_mebibytes(least_bytes), least_bytes, in_mebibytes(limit_bytes_)));
   }
   if (const int64_t largest_bytes = within_one_buffer(device_->pager(), needed_bytes); largest_bytes < needed_bytes) {
     throw OutOfMemoryError(fmt::format(
@@ -350,12 +357,13 @@ void Budget::refuse(int64_t needed_bytes, int64_t argument_bytes) const {
         "size or batch.",
         in_mebibytes(needed_bytes), in_mebibytes(largest_bytes)));
   }
-  throw OutOfMemoryError(fmt::format(
-      "This call needs at least {} at its smallest split{}, but only {} of {} can be had. Free some of it, or use a "
-      "smaller size or batch.",
-      in_mebibytes(needed_bytes), limit_bytes_ == kNoLimit ? "" : ", which memory_budget allows",
-      in_mebibytes(std::max<int64_t>(0, room_bytes(argument_bytes))),
-      device_->pager() != nullptr ? "the GPU's memory" : "the machine's memory"));
+  throw OutOfMemoryError(
+      fmt::format("This call needs at least {} at its smallest split{}, but beside {} for its inputs and results only "
+                  "{} of {} can be had. Free some of it, or use a "
+                  "smaller size or batch.",
+                  at_least_in_mebibytes(needed_bytes), limit_bytes_ == kNoLimit ? "" : ", which memory_budget allows",
+                  in_mebibytes(argument_bytes), in_mebibytes(std::max<int64_t>(0, room_bytes(argument_bytes))),
+                  device_->pager() != nullptr ? "the GPU's memory" : "the machine's memory"));
 }
 
 }  // namespace headrace

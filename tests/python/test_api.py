@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import pickle
+import re
 import weakref
 
 import numpy as np
@@ -238,6 +239,25 @@ def test_call_too_large_for_the_machine_is_an_error_and_the_next_works(device):
     with pytest.raises(torch.OutOfMemoryError, match="smallest split"):
         model(x.expand(100_000_000, 8))
     assert model(x).isfinite().all()
+
+
+def test_result_too_large_for_the_machine_is_an_error_and_the_next_works(device):
+    model = headrace.accelerate(nn.Linear(8, 2**20).to(device))
+    x = torch.randn(1, 8, device=device)
+    with pytest.raises(torch.OutOfMemoryError, match=r"results take .*smaller size") as error:
+        model(x.expand(100_000_000, 8))
+    assert isinstance(error.value, headrace.Error)
+    assert model(x).isfinite().all()
+
+
+@pytest.mark.parametrize("width", range(4000, 4600, 100))
+def test_least_budget_works_as_it_is_printed(width):
+    model, x = nn.Sequential(nn.Linear(8, width), nn.LayerNorm(width), nn.Linear(width, 1)), torch.randn(900, 8)
+    expected = model(x)
+    with pytest.raises(torch.OutOfMemoryError, match="memory_budget is 6 bytes") as error:
+        headrace.accelerate(model, memory_budget=6)(x)
+    least = re.search(r"at least (.*?) \(", str(error.value))[1]
+    assert_close(headrace.accelerate(model, memory_budget=least)(x), expected)
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,17 @@ def test_run_lets_the_script_spawn_processes(script):
     assert succeeds("-m", "headrace", "run", script).stdout == "8\n"
 
 
+def test_run_lets_the_script_pickle_its_classes_after_its_last_line(script):
+    script.write_text(
+        "import atexit, pickle, threading\n"
+        "class State: pass\n"
+        "def save(): print(type(pickle.loads(pickle.dumps(State()))) is State)\n"
+        "atexit.register(save)\n"
+        "threading.Thread(target=lambda: (threading.main_thread().join(), save())).start()\n"
+    )
+    assert succeeds("-m", "headrace", "run", script).stdout == "True\nTrue\n"
+
+
 def test_run_shows_the_scripts_own_traceback(script):
     script.write_text("open('no such file')")
     process = python("-m", "headrace", "run", script)

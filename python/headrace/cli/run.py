@@ -4,7 +4,9 @@ import argparse
 import runpy
 import sys
 import traceback
+import zipfile
 from pathlib import Path
+from types import ModuleType
 
 from headrace import UsageError, spill
 from headrace.sizes import parse_bytes
@@ -28,6 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
 
 
+def _run_as_main(script: Path) -> None:
+    """runpy would take the script's module away after its last line, though its threads and exit handlers need it."""
+    if script.suffix == ".pyc" or zipfile.is_zipfile(script):
+        runpy.run_path(str(script), run_name="__main__")
+        return
+    code = compile(script.read_bytes(), str(script), "exec", dont_inherit=True)
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__ = str(script)
+    exec(code, vars(main))
+
+
 def run(options: argparse.Namespace) -> None:
     if not options.command:
         raise UsageError("name a script: headrace run [--host-limit AMOUNT] SCRIPT [ARGUMENT ...]")
@@ -38,7 +51,7 @@ def run(options: argparse.Namespace) -> None:
     sys.argv = options.command
     sys.path[0] = str(script.resolve().parent)
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        _run_as_main(script)
     except Exception as error:
         # The script's errors are shown as Python shows them, not as one line of ours.
         frames = error.__traceback__

@@ -91,3 +91,14 @@ def test_a_default_model_that_cannot_be_had_is_one_message(headrace_command, mon
     (line,) = errors.splitlines()
     assert models.WAN in line
     assert "offline mode is on" in line
+
+
+def test_a_model_of_the_other_kind_is_refused_before_any_step(headrace_command, quick):
+    Image.new("RGB", (64, 32)).save("first.png")
+    for arguments, message in (
+        (["image", *quick[1:4]], "`headrace video` runs it"),
+        ([*quick, "--model", "embedded", "--image", "first.png"], "is not a video model"),
+    ):
+        status, _, errors = headrace_command(*arguments, "--device", "cpu")
+        assert status == 1
+        assert message in errors

@@ -1,25 +1,23 @@
 """A loaded video pipeline with its settings, as `video` and `batch` use it."""
 
 import argparse
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from headrace import Error
-from headrace.cli import models
 from headrace.cli.sampler import Sampler, pixels_of
 
 
 class Filmer(Sampler):
+    makes_videos = True
+
     def __init__(self, options: argparse.Namespace, first_frame: Any = None) -> None:
         super().__init__(
             options, torch.bfloat16, "DiffusionPipeline" if first_frame is None else "WanImageToVideoPipeline"
         )
         self._first_frame = first_frame
-        if "num_frames" not in inspect.signature(self.pipe.__call__).parameters:
-            raise Error(f"{self.model.name} is not a video model; name one such as {models.WAN}")
 
     def film(self, size: Sequence[int] | None, frames: int | None) -> torch.Tensor:
         """Returns [frames, 3, height, width] in [0, 1], at the model's own size and length unless told others."""

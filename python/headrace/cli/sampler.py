@@ -1,6 +1,7 @@
 """A loaded, accelerated pipeline with a command's settings: what making a picture and making a video share."""
 
 import argparse
+import inspect
 import warnings
 from pathlib import Path
 from typing import Any
@@ -32,8 +33,21 @@ def _load(model: models.Model, pipeline_class: str, dtype: torch.dtype) -> Any:
         raise Error(f"cannot load {model.name}: {models.summary(error)}") from error
 
 
+def _makes_videos(model: models.Model) -> bool | None:
+    """None if that cannot be told. Loading then names what is wrong with the files."""
+    import diffusers
+
+    try:
+        pipeline = getattr(diffusers, diffusers.DiffusionPipeline.load_config(model.folder)["_class_name"])
+    except Exception:
+        return None
+    return "num_frames" in inspect.signature(pipeline.__call__).parameters
+
+
 class Sampler:
     """Samples the prompt in `options`, through Headrace."""
+
+    makes_videos = False
 
     def __init__(
         self, options: argparse.Namespace, gpu_dtype: torch.dtype, pipeline_class: str = "DiffusionPipeline"
@@ -43,6 +57,10 @@ class Sampler:
         self.device = torch.device("cpu") if self.engine.type == "vulkan" else self.engine
         """Where the tensors are."""
         self.model = models.find(options.model)
+        if (is_for_videos := _makes_videos(self.model)) and not self.makes_videos:
+            raise Error(f"{self.model.name} is a video model; `headrace video` runs it")
+        if is_for_videos is False and self.makes_videos:
+            raise Error(f"{self.model.name} is not a video model; name one such as {models.WAN}")
         dtype = torch.float32 if self.engine.type == "cpu" else gpu_dtype
         self.pipe = self.accelerate(_load(self.model, pipeline_class, dtype), getattr(options, "memory_budget", None))
         self.shows_progress = True

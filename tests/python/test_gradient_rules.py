@@ -33,6 +33,7 @@ def convolutions(x):
 CASES = FORWARD_CASES | {
     "convolutions": lambda x, i: convolutions(x),
     "padded_convolution": lambda x, i: F.conv2d(F.pad(x, (0, 1, 0, 1)), x[:, :, :3, :3], stride=2),
+    "resizes of clips": lambda x, i: [F.interpolate(x[None], scale_factor=it) for it in (2, (1, 2, 2), (3, 1, 1))],
     "resizes": lambda x, i: [F.interpolate(x, size) for size in ((12, 16), (24, 8), (18, 24), (11, 15), (4, 3))],
     "mean_pools": lambda x, i: (F.avg_pool2d(x, 2), F.avg_pool2d(x, (4, 3))),
     "norm_and_activation": lambda x, i: [f(F.group_norm(x + 3, 2, x[0, :, 0, 0])) for f in (F.silu, F.relu, F.gelu)],

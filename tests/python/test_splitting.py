@@ -90,6 +90,12 @@ def test_every_frame_of_a_clip_whose_last_chunk_is_short(device):
     assert "conv3d" not in report.fallback_ops
 
 
+def test_resizing_between_convolutions_of_clips(device):
+    nn = torch.nn
+    layers = nn.Sequential(nn.Conv3d(3, 32, 3, padding=1), nn.Upsample(scale_factor=2), nn.Conv3d(32, 2, 3, padding=1))
+    check_split(0.4, layers.to(device), lambda model, x: model(x), torch.randn(1, 3, 8, 96, 64, device=device))
+
+
 def test_encode_at_an_odd_size(device):
     picture = torch.randn(1, 3, 403, 250, device=device)
     check_split(0.5, tiny_models.vae().to(device), lambda vae, x: vae.encode(x).latent_dist.mean, picture)

@@ -167,6 +167,27 @@ def test_rules_and_near_misses_of_fusions(device, function):
     assert_native(model)
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last_3d])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"scale_factor": 2},
+        {"scale_factor": (1.0, 2.0, 2.0), "mode": "nearest-exact"},
+        {"scale_factor": (3, 1, 1)},
+        {"size": (7, 3, 11)},
+        {"size": 2},
+    ],
+    ids=str,
+)
+def test_nearest_resizing_of_clips(device, settings, layout):
+    plain, model = twins(Lambda(lambda self, x: F.interpolate(x, **settings)))
+    x = torch.randn(2, 3, 3, 4, 5, device=device).contiguous(memory_format=layout)
+    result, expected = model(x), plain(x)
+    assert torch.equal(result, expected)
+    assert result.stride() == expected.stride()
+    assert_native(model)
+
+
 def test_nearest_exact_at_other_ratios_is_left_to_pytorch(device):
     plain, model = twins(Lambda(lambda self, x: F.interpolate(x, size=(5, 7), mode="nearest-exact")))
     x = torch.randn(1, 2, 3, 4, device=device)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from headrace._core import Opcode
+from headrace._core import Graph, Opcode
 from headrace.capture.lazy import Lazy, engine_dtype, require
 from headrace.capture.rules import arithmetic, signals
 from headrace.capture.rules.table import (
@@ -125,6 +125,23 @@ def batch_norm(
     return trace.computed(y.value_as(x.dtype), image_order(x))
 
 
+def _resize_picture(graph: Graph, value: int, shape: Sequence[int], size: Sequence[int]) -> int:
+    return graph.resize_nearest(value, size, [old / new for old, new in zip(shape[2:], size, strict=True)])
+
+
+def _resize_clip(graph: Graph, value: int, shape: Sequence[int], size: Sequence[int]) -> int:
+    """First in time, as pictures with a line for each frame, and then frame by frame."""
+    batch, channels, frames, height, width = shape
+    if size[0] != frames:
+        require(height * width <= 2**24)  # Places along a line are worked out in float32.
+        lines = batch, channels, frames, height * width
+        value = _resize_picture(graph, graph.reshape(value, lines), lines, (size[0], height * width))
+        value = graph.reshape(value, (batch, channels, size[0], height, width))
+    pictures = batch * size[0], channels, height, width
+    value = _resize_picture(graph, graph.reshape(graph.permute(value, (0, 2, 1, 3, 4)), pictures), pictures, size[1:])
+    return graph.permute(graph.reshape(value, (batch, size[0], channels, *size[1:])), (0, 2, 1, 3, 4))
+
+
 @lowers("F.interpolate")
 def interpolate(
     trace: Trace,
@@ -139,28 +156,29 @@ def interpolate(
     if trace.lazy(input).rank == 3 and not recompute_scale_factor and not antialias:
         return signals.interpolate_line(trace, input, size, scale_factor, mode, align_corners)
     require(mode in ("nearest", "nearest-exact"))
-    aten_name = "upsample_nearest2d" if mode == "nearest" else "_upsample_nearest_exact2d"
+    axes = trace.lazy(input).rank - 2
+    require(axes in (2, 3))
+    aten_name = f"upsample_nearest{axes}d" if mode == "nearest" else f"_upsample_nearest_exact{axes}d"
     x = autocast(trace, trace.lazy(input), widening_dtype(trace, aten_name))
     require(align_corners is None and not recompute_scale_factor and not antialias)
-    require(x.rank == 4 and (size is None) != (scale_factor is None))
+    require((size is None) != (scale_factor is None))
     if size is None:
-        factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * 2
-        require(len(factors) == 2 and all(isinstance(factor, int | float) for factor in factors))
+        factors = scale_factor if isinstance(scale_factor, list | tuple) else [scale_factor] * axes
+        require(len(factors) == axes and all(isinstance(factor, int | float) for factor in factors))
         # PyTorch's kernels disagree with each other on factors that do not give a whole size.
         lengths = [length * factor for length, factor in zip(x.shape[2:], factors, strict=True)]
         require(all(float(length).is_integer() for length in lengths))
         size = [int(length) for length in lengths]
-    require(not isinstance(size, list | tuple) or len(size) == 2)
-    size = pair(size)
-    require(min(size) > 0)
+    size = integers(size) if isinstance(size, list | tuple) else [integer(size)] * axes
+    require(len(size) == axes and min(size) > 0)
     # Sampling at the pixels' centres picks the same ones only when each is repeated a whole number of times. Powers of
     # two keep the rounding of the step out of it.
     require(
         mode == "nearest"
         or all(new % old == 0 and (new // old).bit_count() == 1 for old, new in zip(x.shape[2:], size, strict=True))
     )
-    steps = [old / new for old, new in zip(x.shape[2:], size, strict=True)]
-    return trace.computed(trace.graph.resize_nearest(x.value, size, steps), image_order(x))
+    resize = _resize_picture if axes == 2 else _resize_clip
+    return trace.computed(resize(trace.graph, x.value, x.shape, size), image_order(x))
 
 
 def _pool(trace: Trace, input: Any, mean: bool, kernel_size: Any, stride: Any, padding: Any) -> Lazy:

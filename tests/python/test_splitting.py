@@ -69,7 +69,9 @@ def assert_every_frame_matches(clip, expected):
 @pytest.mark.parametrize("latent_frames", [2, 3])
 def test_every_frame_of_a_split_clip(device, latent_frames):
     vae, latents = tiny_wan.vae().to(device), torch.randn(1, tiny_wan.LATENTS, latent_frames, 23, 6, device=device)
-    expected, budget = decode(vae, latents), share_of_whole(0.9, vae, decode, latents)
+    # With more room, a GPU would rather keep the frame cache on the host than split.
+    share = 0.3 if device == "cuda" else 0.9
+    expected, budget = decode(vae, latents), share_of_whole(share, vae, decode, latents)
     assert expected.shape[2] == 4 * latent_frames - 3
     assert_every_frame_matches(decode(headrace.accelerate(vae, memory_budget=budget), latents), expected)
     assert_split_within(budget, vae)

@@ -20,6 +20,7 @@ from headrace.api import plain, runners_of
 from headrace.bench.card import MIB, used_mib
 from helpers import Lambda, assert_close, assert_native
 from onnx_helpers import assert_matches, normal, parse, reference_session, run_reference
+from stacks import needs_the_card_alone
 
 CALLS = 2000
 CALLS_PER_SAMPLE = 100
@@ -215,6 +216,7 @@ class Soak:
 
 @pytest.mark.usefixtures("inference")
 @pytest.mark.filterwarnings("ignore:.*PyTorch runs")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, needs_the_card_alone])])
 def test_memory_is_flat_over_2000_mixed_calls(device, tmp_path, monkeypatch):
     monkeypatch.setattr(programs, "MAX_CACHED_KERNELS", CACHED_KERNELS)
     monkeypatch.setattr(shelf, "MAX_TAPES", TAPES)

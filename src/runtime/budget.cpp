@@ -359,8 +359,7 @@ void Budget::refuse(int64_t needed_bytes, int64_t argument_bytes) const {
   }
   throw OutOfMemoryError(
       fmt::format("This call needs at least {} at its smallest split{}, but beside {} for its inputs and results only "
-                  "{} of {} can be had. Free some of it, or use a "
-                  "smaller size or batch.",
+                  "{} of {} can be had. Free some of it, or use a smaller size or batch.",
                   at_least_in_mebibytes(needed_bytes), limit_bytes_ == kNoLimit ? "" : ", which memory_budget allows",
                   in_mebibytes(argument_bytes), in_mebibytes(std::max<int64_t>(0, room_bytes(argument_bytes))),
                   device_->pager() != nullptr ? "the GPU's memory" : "the machine's memory"));

@@ -51,6 +51,8 @@ TEST_P(SignalTest, LstmWithGatesInAnotherOrder) {
 
 TEST_P(SignalTest, LstmReversed) { check(Lstm{.reversed = true}, lstm_operands(5, 2, 7, 1, true)); }
 
+TEST_P(SignalTest, LstmReversedOverManySequences) { check(Lstm{.reversed = true}, lstm_operands(5, 19, 7, 1, true)); }
+
 TEST_P(SignalTest, LstmOverMoreSequencesThanTheDeviceRunsAtOnce) { check(Lstm{}, lstm_operands(2, 19, 130, 1, true)); }
 
 TEST_P(SignalTest, LstmOfOtherSizes) {

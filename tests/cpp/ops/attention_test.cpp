@@ -118,7 +118,6 @@ TEST_P(AttentionTest, ScoresThatWouldOverflowAnExponential) {
   check(Attention{.scale = 2}, {whole({1, 40, 1, 64}), whole({1, 300, 1, 64}), normal({1, 300, 1, 64}), kAbsent});
 }
 
-// A kernel may keep an old peak for as long as the weights stay in range.
 TEST_P(AttentionTest, ScoresThatDriftOrLieFarBelowZero) {
   constexpr int64_t kKeys = 900;
   for (const int64_t size : {40, 64, 128}) {
